@@ -1,0 +1,104 @@
+"""Finds and opens the files of a data set."""
+
+import glob
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from llmtrain.data.readers import READERS, MemoryReader, Reader
+from llmtrain.presets.errors import UserError
+
+
+@dataclass(frozen=True)
+class Corpus:
+    files: tuple[Reader, ...]
+
+    @property
+    def row_counts(self) -> list[int]:
+        return [file.rows for file in self.files]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.row_counts)
+
+    @property
+    def text_bytes(self) -> int:
+        return sum(file.text_bytes for file in self.files)
+
+    @cached_property
+    def block_rows(self) -> int:
+        """How many rows are read and shuffled together: a power of two that holds 1 to 2 MiB of text."""
+        rows = (2 << 20) * self.rows // max(self.text_bytes, 1)
+        return 1 << min(max(rows.bit_length() - 1, 0), 12)
+
+    @property
+    def format(self) -> str:
+        return "+".join(sorted({file.format for file in self.files}))
+
+    def fingerprint(self) -> list[str]:
+        """One line a file: its name, rows, size and a checksum of its first rows. Moving the files keeps it."""
+        lines = []
+        for file in self.files:
+            sample = "\n".join(file.read(0, min(file.rows, 16))) if file.rows else ""
+            checksum = zlib.crc32(sample.encode())
+            lines.append(f"{Path(file.name).name} ({file.rows} rows, {file.text_bytes} bytes, checksum {checksum:08x})")
+        return lines
+
+
+def find_files(patterns: str | Sequence[str]) -> list[Path]:
+    """Expands files, folders and globs, each in sorted order. A file that is named twice counts once."""
+    files = [file for pattern in ([patterns] if isinstance(patterns, str) else patterns) for file in _expand(pattern)]
+    return list(dict.fromkeys(files))
+
+
+def _expand(pattern: str) -> list[Path]:
+    path = Path(pattern)
+    if path.is_dir():
+        files = [
+            file
+            for file in path.rglob("*")
+            # In a folder, .json files and names that start with . or _ are metadata.
+            if file.suffix.lower() in READERS.keys() - {".json"}
+            and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+        ]
+        if len(suffixes := sorted({file.suffix.lower() for file in files})) > 1:
+            raise UserError(f"{path} holds {' and '.join(suffixes)} files. Pick with a glob: {path}/*{suffixes[0]}")
+    else:
+        files = [path] if path.exists() else [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    if not (files := sorted(file for file in files if file.is_file())):
+        raise UserError(f"No data file at {pattern}. Give a file, a glob, or a folder of .parquet, .jsonl or .txt files.")
+    return files
+
+
+def open_corpus(paths: Sequence[Path], column: str) -> Corpus:
+    files: list[Reader] = []
+    for path in paths:
+        if path.suffix.lower() not in READERS:
+            raise UserError(f"{path} is not in a known format. Use files that end in {', '.join(READERS)}.")
+        files.append(READERS[path.suffix.lower()](path, column))
+    first = next((file for file in files if file.rows), None)
+    if first is None:
+        raise UserError(f"There are no rows in {', '.join(map(str, paths[:3])) or 'an empty list'}. Give data with text.")
+    first.read(0, 1)  # a wrong column or encoding shows now, not after the compile
+    return Corpus(tuple(files))
+
+
+def builtin_corpora() -> tuple[Corpus, Corpus]:
+    """Training and validation parts of the Python language reference, which ships with the interpreter."""
+    from pydoc_data.topics import topics
+
+    # Topics quote each other at length; a repeated paragraph would leak into validation.
+    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
+    documents = [""]
+    for paragraph in paragraphs:
+        if len(documents[-1]) > 600:
+            documents.append("")
+        documents[-1] += paragraph + "\n\n"
+    validation = documents[::20]
+    del documents[::20]
+    return (
+        Corpus((MemoryReader("python-reference", documents),)),
+        Corpus((MemoryReader("python-reference-validation", validation),)),
+    )

@@ -1,0 +1,108 @@
+"""A lane fills one row of every training batch from its own share of the data.
+
+Lanes know nothing of each other or of hosts, so the batches are the same however the lanes are spread over hosts.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.sharding import Read, cut_into_blocks
+from llmtrain.data.tokenizer import Tokenizer
+
+Position = tuple[int, ...]
+
+TOKENIZE_ROWS = 128  # enough to keep the tokenizer's threads busy, and few enough to hold for every lane
+
+
+class Lane(Protocol):
+    position: Position
+
+    def take(self, length: int) -> list[np.ndarray]:
+        """The pieces of the next row. They fill it, unless the data has ended."""
+
+
+def _random(*seed: int) -> np.random.RandomState:
+    # Unlike Generator, RandomState promises the same stream in every NumPy release, which stored positions need.
+    return np.random.RandomState(seed)
+
+
+@dataclass(frozen=True)
+class LaneSource:
+    """What all lanes have in common."""
+
+    corpus: Corpus
+    tokenizer: Tokenizer
+    shares: Sequence[Sequence[Read]]
+    seed: int
+    epochs: int | None
+
+
+class TextLane:
+    """Its position is (epoch, block, row, token), with blocks and rows counted in their shuffled order."""
+
+    def __init__(self, source: LaneSource, index: int, position: Position | None) -> None:
+        self.source, self.index = source, index
+        self.position = position or (0, 0, 0, 0)
+        self._documents = self._read_from(*self.position)
+        self._rest = np.empty(0, np.int32)
+        if position is None and source.epochs is None and not source.shares[index]:
+            self._stagger()
+
+    def take(self, length: int) -> list[np.ndarray]:
+        pieces = []
+        while length and (len(self._rest) > 1 or self._next_document()):
+            pieces.append(self._rest[: length + 1])
+            length -= len(pieces[-1]) - 1
+            self._advance(len(pieces[-1]) - 1)
+        return pieces
+
+    def _stagger(self) -> None:
+        """With fewer rows than lanes, several lanes begin on one document and would fill identical rows."""
+        self._next_document()
+        self._advance(_random(self.source.seed, self.index).randint(len(self._rest) - 1))
+
+    def _advance(self, tokens: int) -> None:
+        self._rest = self._rest[tokens:]
+        self.position = (*self.position[:3], self.position[3] + tokens)
+
+    def _next_document(self) -> bool:
+        for self.position, self._rest in self._documents:  # noqa: B020
+            if len(self._rest) > 1:
+                return True
+        return False
+
+    def _read_from(self, epoch: int, block: int, row: int, token: int) -> Iterator[tuple[Position, np.ndarray]]:
+        source = self.source
+        for epoch in itertools.islice(itertools.count(), epoch, source.epochs):  # noqa: B020
+            # Moving on by one share each epoch keeps shares of short rows from being repeated more often than others.
+            share = (self.index + epoch) % len(source.shares)
+            blocks = cut_into_blocks(source.shares[share], source.corpus.block_rows)
+            block_order = _random(source.seed, epoch, share).permutation(len(blocks)) if blocks else []
+            for block in range(block, len(blocks)):  # noqa: B020
+                file, start, stop = blocks[block_order[block]]
+                texts = source.corpus.files[file].read(start, stop)
+                texts = [texts[index] for index in _random(source.seed, epoch, share, block).permutation(len(texts))]
+                for first in range(row, len(texts), TOKENIZE_ROWS):
+                    documents = source.tokenizer.documents(texts[first : first + TOKENIZE_ROWS])
+                    for row, document in enumerate(documents, first):
+                        yield (epoch, block, row, token), document[token:]
+                        token = 0
+                row = 0
+            block = 0
+
+
+class RandomLane:
+    """Uniform random tokens, one document a row. Its position is the number of rows made."""
+
+    def __init__(self, vocab_size: int, seed: int, index: int, position: Position | None) -> None:
+        self.vocab_size, self.seed, self.index = vocab_size, seed, index
+        self.position = position or (0,)
+
+    def take(self, length: int) -> list[np.ndarray]:
+        self.position = (self.position[0] + 1,)
+        return [_random(self.seed, self.index, *self.position).randint(self.vocab_size, size=length + 1)]

@@ -1,0 +1,68 @@
+"""The layout of a batch, and how documents are written into its rows."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.sharding import compute_file_sharding, cut_into_blocks
+from llmtrain.data.tokenizer import Tokenizer
+
+
+class Batch(NamedTuple):
+    """Arrays of [rows, length], on the host or on devices."""
+
+    inputs: Any
+    targets: Any
+    positions: Any  # index within the document's piece in this row; 0 starts a new piece
+    real: Any  # False for padding. Ids cannot say that, since every id may be a real token.
+
+
+def pack(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
+    """Lays each row's pieces end to end. A piece of n + 1 tokens fills n places, as inputs and shifted targets."""
+    shape = (len(rows), length)
+    batch = Batch(*np.zeros((3, *shape), np.int32), np.zeros(shape, bool))
+    counting = np.arange(length)
+    for row, pieces in enumerate(rows):
+        start = 0
+        for piece in pieces:
+            stop = start + len(piece) - 1
+            batch.inputs[row, start:stop], batch.targets[row, start:stop] = piece[:-1], piece[1:]
+            batch.positions[row, start:stop] = counting[: stop - start]
+            start = stop
+        batch.real[row, :start] = True
+    return batch
+
+
+def documents_in_order(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    for file, start, stop in cut_into_blocks(compute_file_sharding(corpus.row_counts, 1)[0], corpus.block_rows):
+        yield from tokenizer.documents(corpus.files[file].read(start, stop))
+
+
+def validation_batches(
+    corpus: Corpus, tokenizer: Tokenizer, length: int, sequences: int, batch_size: int, host_rows: Sequence[int]
+) -> list[Batch]:
+    """This host's rows of the batches that hold the corpus's first `sequences` sequences.
+
+    A document is cut at multiples of `length` from its own start, never to fill a row. The context of each token,
+    and so the loss, is then the same for any batch size and number of hosts.
+    """
+
+    def fill_rows() -> Iterator[list[np.ndarray]]:
+        row: list[np.ndarray] = []
+        free = length
+        for document in documents_in_order(corpus, tokenizer):
+            for start in range(0, len(document) - 1, length):
+                piece = document[start : start + length + 1]
+                if len(piece) - 1 > free:
+                    yield row
+                    row, free = [], length
+                row.append(piece)
+                free -= len(piece) - 1
+        yield row
+
+    rows = list(islice(fill_rows(), sequences))
+    rows += [[]] * (-len(rows) % batch_size)
+    return [pack([rows[first + row] for row in host_rows], length) for first in range(0, len(rows), batch_size)]

@@ -1,0 +1,1 @@
+"""One decoder, built from parts that name logical axes only."""

@@ -1,0 +1,57 @@
+"""Rotary position embeddings, with YaRN's stretch for long contexts (Peng et al., 2023)."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from llmtrain.presets.schema import RopeConfig, YarnConfig
+
+
+class Positions(NamedTuple):
+    """Each token's index in its document, with the cosine and sine of its angles as [batch, length, 1, pairs]."""
+
+    in_document: Array
+    cos: Array
+    sin: Array
+
+    def rotate(self, x: Array) -> Array:
+        """Turns the pairs (i, i + pairs) of a [batch, length, heads, 2 * pairs] array."""
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positions:
+    frequencies = config.theta ** -(np.arange(0, size, 2) / size)
+    amplitude = 1.0
+    if yarn := config.yarn:
+        frequencies = _stretch(frequencies, config.theta, yarn)
+        amplitude = _magnitude(yarn, yarn.mscale) / _magnitude(yarn, yarn.mscale_all_dim)
+    # Always float32: bfloat16 cannot tell position 257 from 256.
+    angles = in_document[..., None, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    return Positions(in_document, jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
+
+
+def softmax_scale(key_size: int, config: RopeConfig) -> float:
+    sharpening = _magnitude(config.yarn, config.yarn.mscale_all_dim) ** 2 if config.yarn else 1.0
+    return sharpening / math.sqrt(key_size)
+
+
+def _magnitude(yarn: YarnConfig, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(yarn.factor)
+
+
+def _stretch(frequencies: np.ndarray, theta: float, yarn: YarnConfig) -> np.ndarray:
+    """Fast pairs keep their frequency, slow ones are divided by the factor, and those between are blended."""
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(yarn.original_length / (2 * math.pi * times), theta)
+
+    low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
+    high = min(math.ceil(pair_that_turns(yarn.beta_slow)), 2 * pairs - 1)
+    slow = np.clip((np.arange(pairs) - low) / max(high - low, 1e-3), 0, 1)
+    return frequencies * (1 - slow + slow / yarn.factor)

@@ -1,0 +1,1 @@
+"""The typed config, its YAML presets and the sharding rules."""

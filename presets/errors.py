@@ -1,0 +1,16 @@
+"""The error that the command line shows without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something that the user can fix. The message names the cause and the fix."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all when none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[near[0]]}?"
+    return f"Choose from: {', '.join(by_lower_case.values())}."

@@ -1,0 +1,182 @@
+"""Every setting, with its type, range and default. docs/configuration.md explains each one."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML's "yes" and "no" would otherwise count as 1 and 0
+        raise ValueError("should be a number")
+    return value
+
+
+def _as_axes(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_boolean), Field(lt=2**31)]
+Count = Annotated[Integer, Field(gt=0)]
+CountOrZero = Annotated[Integer, Field(ge=0)]
+NonNegative = Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0)]
+Positive = Annotated[NonNegative, Field(gt=0)]
+Share = Annotated[NonNegative, Field(le=1)]
+Decay = Annotated[NonNegative, Field(lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Axes = Annotated[tuple[Text, ...], BeforeValidator(_as_axes)]
+
+SYNTHETIC = "synthetic"
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class YarnConfig(Section):
+    factor: Annotated[Positive, Field(ge=1)] = 40.0
+    original_length: Count = 4096
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: NonNegative = 1.0
+    mscale_all_dim: NonNegative = 1.0
+
+
+class RopeConfig(Section):
+    theta: Annotated[Positive, Field(gt=1)] = 10_000.0
+    yarn: YarnConfig | None = None
+
+
+class MlaConfig(Section):
+    q_rank: Count = 64
+    kv_rank: Count = 32
+    rope_dim: Count = 16
+    value_dim: Count = 32
+
+
+class MoeConfig(Section):
+    experts: Count = 8
+    top_k: Count = 2
+    width: Count = 64
+    shared_experts: CountOrZero = 1
+    dense_layers: CountOrZero = 1
+    groups: Count = 1
+    top_groups: Count = 1
+    routed_scale: Positive = 1.0
+    bias_rate: NonNegative = 1e-3
+    balance_weight: NonNegative = 1e-4
+
+    @model_validator(mode="after")
+    def _check_routing(self) -> Self:
+        _require(self.experts % self.groups == 0, f"groups ({self.groups}) must divide experts ({self.experts})")
+        _require(self.top_groups <= self.groups, f"top_groups ({self.top_groups}) must be at most {self.groups}")
+        reachable = self.experts // self.groups * self.top_groups
+        _require(self.top_k <= reachable, f"top_k ({self.top_k}) must be at most the {reachable} experts in reach")
+        return self
+
+
+class ModelConfig(Section):
+    name: Text = "custom"
+    vocab_size: Count | None = None
+    layers: Count = 4
+    width: Count = 128
+    mlp_width: Count = 384
+    heads: Count = 4
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    norm_eps: Positive = 1e-6
+    init_std: Positive = 0.02
+    tie_embeddings: bool = False
+    rope: RopeConfig = Field(default_factory=RopeConfig)
+    mla: MlaConfig | None = None
+    moe: MoeConfig | None = None
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def rotary_size(self) -> int:
+        return self.mla.rope_dim if self.mla else self.head_size
+
+    @property
+    def moe_layers(self) -> int:
+        return self.layers - self.moe.dense_layers if self.moe else 0
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        _require(
+            self.head_dim is not None or self.width % self.heads == 0,
+            f"heads ({self.heads}) must divide width ({self.width}), unless head_dim is set",
+        )
+        _require(self.heads % self.key_heads == 0, f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        _require(not self.mla or self.key_heads == self.heads, "mla has one key a head, so set kv_heads=null")
+        rotary = "mla.rope_dim" if self.mla else "head_dim"
+        _require(self.rotary_size % 2 == 0, f"{rotary} ({self.rotary_size}) must be even, as RoPE turns pairs")
+        _require(not self.moe or self.moe_layers > 0, f"moe.dense_layers must be below layers ({self.layers})")
+        return self
+
+
+class RunConfig(Section):
+    dir: Text | None = None
+    seed: CountOrZero = 0
+
+
+class TrainConfig(Section):
+    steps: Count = 500
+    batch_size: Count = 16
+    seq_len: Count = 128
+    grad_accum: Count = 1
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    remat: Literal["none", "minimal", "full"] = "minimal"
+    scan_layers: bool = True
+    eval_every: Count = 100
+    eval_sequences: Count = 256
+
+
+class OptimizerConfig(Section):
+    learning_rate: NonNegative | None = None
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    warmup_steps: CountOrZero | None = None
+    decay_share: Share = 0.2
+    final_ratio: Share = 0.1
+    b1: Decay = 0.9
+    b2: Decay = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    clip_norm: Positive | None = 1.0
+
+
+class DataConfig(Section):
+    path: Text | tuple[Text, ...] | None = None
+    eval_path: Text | tuple[Text, ...] | None = None
+    column: Text = "text"
+    tokenizer: Text = "bytes"
+    epochs: Count | None = None
+
+
+class CheckpointConfig(Section):
+    every: Count = 500
+    keep: Count = 3
+
+
+class Config(Section):
+    run: RunConfig = Field(default_factory=RunConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    custom_mesh_and_rule: Text | None = None
+    mesh_axes: Axes = ()
+    logical_axis_rules: tuple[tuple[Text, Axes], ...] = ()
+    data_sharding: tuple[Axes, ...] = ()
+    parallelism: dict[str, Integer] = Field(default_factory=dict)

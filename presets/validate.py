@@ -1,0 +1,58 @@
+"""Checks merged settings against the schema, and words each fault for the user."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from llmtrain.presets.errors import UserError, suggest
+from llmtrain.presets.schema import Config, Section
+
+
+def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key with its type, sections included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field.annotation
+        for option in (field.annotation, *get_args(field.annotation)):
+            if isinstance(option, type) and issubclass(option, Section):
+                yield from schema_keys(option, f"{prefix}{name}.")
+
+
+def validate(settings: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(_explain(error.errors()[0])) from None
+
+
+def _explain(fault: ErrorDetails) -> str:
+    types = dict(schema_keys())
+    key, value = ".".join(map(str, fault["loc"])), fault["input"]
+    if fault["type"] in ("extra_forbidden", "invalid_key"):
+        while isinstance(value, dict) and value:  # the typo may be in a section's name: show the whole key
+            name, value = next(iter(value.items()))
+            key += f".{name}"
+        return f"Unknown key {key}. {_suggest_key(key, list(types))}"
+    if fault["type"] == "literal_error":
+        return f"{key} cannot be {value!r}. {suggest(str(value), get_args(types[key]))}"
+    if fault["type"] in ("model_type", "dict_type"):
+        example = next((name for name in types if name.startswith(f"{key}.")), f"{key}.<axis>")
+        return f"{key} is a section, not a value. Set a key in it, such as {example}."
+    reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+    if fault["type"] == "value_error" and isinstance(value, dict):
+        return f"In {key}, {reason}."
+    if key.startswith("logical_axis_rules"):
+        return f"{key} is not a rule. Write each as [logical_name, [mesh_axis, ...]]."
+    return f"{key.removesuffix('.constrained-str')} cannot be {value!r:.80}: it {reason.removeprefix('String ')}."
+
+
+def _suggest_key(key: str, keys: list[str]) -> str:
+    section, _, name = key.lower().rpartition(".")
+    same_name = [known for known in keys if known.rpartition(".")[2] == name]
+    near = difflib.get_close_matches(key.lower(), same_name or keys, n=1, cutoff=0 if same_name else 0.8)
+    if near:
+        return f"Did you mean {near[0]}?"
+    siblings = [known for known in keys if known.rpartition(".")[0] == section]
+    return f"Choose from: {', '.join(siblings or Config.model_fields)}."

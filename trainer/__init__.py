@@ -1,0 +1,1 @@
+"""From a config to a trained model: the plan, the step, the loop and the run folder."""

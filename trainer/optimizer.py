@@ -1,0 +1,29 @@
+"""AdamW with clipping, and its learning-rate schedules."""
+
+import optax
+from jax import Array
+
+from llmtrain.presets.schema import OptimizerConfig
+
+
+def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
+    """The rate of `step`, counted from 1: the peak at the last warm-up step, the floor at the last step."""
+    assert config.learning_rate is not None and config.warmup_steps is not None, "the plan derives both"
+    peak, warmup = config.learning_rate, config.warmup_steps
+    decay = max(steps - warmup, 1)
+    if config.schedule == "cosine":
+        after_warmup = optax.cosine_decay_schedule(peak, decay, config.final_ratio)
+    else:
+        falling = min(round(steps * config.decay_share), decay)
+        after_warmup = optax.linear_schedule(peak, peak * config.final_ratio, falling, decay - falling)
+    return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), after_warmup], [warmup])(step)
+
+
+def make_optimizer(config: OptimizerConfig, decayed: dict[str, bool], rate: Array | float) -> optax.GradientTransformation:
+    # The parts are named because checkpoints store their state under these names.
+    return optax.named_chain(
+        ("clip", optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()),
+        ("adam", optax.scale_by_adam(config.b1, config.b2, config.eps)),
+        ("decay", optax.add_decayed_weights(config.weight_decay, decayed)),
+        ("rate", optax.scale(-rate)),
+    )

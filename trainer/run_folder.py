@@ -1,0 +1,90 @@
+"""A run's folder: its record, its lock, and the check that a resume continues the same run."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.paths import local_path
+from llmtrain.presets.resolve import flatten
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = local_path(path).absolute()
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+
+    @classmethod
+    def create(cls, model_name: str) -> "RunFolder":
+        Path("runs").mkdir(exist_ok=True)
+        name = "".join(character if character.isalnum() else "-" for character in model_name[:40])
+        return cls(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", dir="runs"))
+
+    def resumable_record(self) -> dict[str, Any] | None:
+        """The stored record, or None if there is no checkpoint to resume from."""
+        if not self.record.exists():
+            if taken := [path for path in (self.metrics, self.checkpoints) if path.exists()]:
+                raise UserError(f"{self.path} has {taken[0].name} but no run.json. Choose another run.dir.")
+            return None
+        try:
+            record = json.loads(self.record.read_bytes())
+            if (found := record["format_version"]) != FORMAT_VERSION:
+                raise UserError(f"{self.path} has format {found}; this release reads {FORMAT_VERSION}. Upgrade llmtrain.")
+            record = {key: dict(record[key]) for key in ("config", "identity")}
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self.record} is not a run record. Restore it, or choose another run.dir.") from None
+        return record if any(path.name.isdigit() for path in self.checkpoints.glob("*")) else None
+
+    def check_resume(self, config: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+        """Refuses to continue as a different run, and returns the changes that are allowed."""
+        record = self.resumable_record()
+        if record is None:
+            return []
+        if conflicts := _differences(record["identity"], identity):
+            raise UserError(
+                f"{self.path} holds a different run. Undo these changes, or choose another run.dir:\n  "
+                + "\n  ".join(conflicts[:8])
+            )
+        sections = ("train", "optimizer", "data", "checkpoint")
+        return _differences(*({name: side[name] for name in sections} for side in (record["config"], config)))
+
+    def write_record(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
+        versions = {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}
+        record = {"format_version": FORMAT_VERSION, "versions": versions, "config": config, "identity": identity}
+        draft = self.record.with_suffix(".tmp")
+        draft.write_text(json.dumps(record, indent=1) + "\n")
+        draft.replace(self.record)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another job is writing to {self.path}. Stop it, or choose another run.dir.") from None
+        with held:
+            yield
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    old, new = dict(flatten(before)), dict(flatten(after))
+    lines = []
+    for key in {**old, **new}:
+        pairs: Any = [(old.get(key), new.get(key))]
+        if all(isinstance(side, list) for side in pairs[0]):
+            pairs = zip_longest(*pairs[0])
+        lines += [f"{key}: was {was}, now {now}" for was, now in pairs if was != now]
+    return lines

@@ -1,0 +1,147 @@
+"""The training state, and the programs that create, update and evaluate it on a mesh."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from llmtrain.data.packing import Batch, pack
+from llmtrain.models.compute import Compute
+from llmtrain.models.decoder import Decoder
+from llmtrain.models.router import RouterStats, rebalance
+from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
+from llmtrain.presets.layout import Layout
+from llmtrain.presets.schema import Config
+from llmtrain.trainer.devices import make_mesh
+from llmtrain.trainer.optimizer import learning_rate, make_optimizer
+
+Arrays = dict[str, Array]
+
+
+class TrainState(NamedTuple):
+    step: Array  # steps finished
+    params: Arrays
+    router: Arrays
+    optimizer: Any
+
+
+class Trainer:
+    def __init__(self, config: Config, layout: Layout) -> None:
+        self.config = config
+        mesh, train = make_mesh(layout), config.train
+        self.device = mesh.devices.flat[0]
+        self.compute = Compute(mesh, layout, self.device.platform, train.dtype, train.remat, train.scan_layers)
+        self.model = Decoder(config.model)
+        self.variables = named_variables(self.model)
+        for name, variable in self.variables.items():
+            layout.shard_shape(name, variable.shape, variable.logical)
+        self.batch_sharding = NamedSharding(mesh, PartitionSpec(layout.data_axes or None))
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        """Shapes with shardings. Optimizer moments carry their weight's name, and are sharded like it."""
+
+        def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+            variable = self.variables.get(getattr(path[-1], "key", ""))
+            sharding = self.compute.sharding(() if variable is None else variable.logical)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(place, jax.eval_shape(self._new_state))
+
+    @cached_property
+    def host_rows(self) -> Sequence[int]:
+        """The rows of a batch that this host's devices hold."""
+        rows = range(self.config.train.batch_size)
+        held = self.batch_sharding.addressable_devices_indices_map((len(rows),)).values()
+        return sorted({row for index in held if index for row in rows[index[0]]})
+
+    def place(self, batch: Batch) -> Batch:
+        """From this host's rows to a global batch on the devices."""
+        shape = (self.config.train.batch_size, self.config.train.seq_len)
+        return Batch(*(jax.make_array_from_process_local_data(self.batch_sharding, rows, shape) for rows in batch))
+
+    def new_state(self) -> TrainState:
+        return jax.jit(self._new_state, out_shardings=self._state_shardings())()
+
+    def compile_step(self) -> jax.stages.Compiled:
+        """(state, batch) to (state, metrics). Compiled from shapes, so nothing is allocated."""
+        shape = (self.config.train.batch_size, self.config.train.seq_len)
+        batch = Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=self.batch_sharding) for x in pack([], 0)))
+        step = jax.jit(self._step, out_shardings=(self._state_shardings(), None), donate_argnums=0)
+        return step.lower(self.abstract_state, batch).compile()
+
+    def validation_loss(self, state: TrainState, batches: Sequence[Batch]) -> float:
+        sums = [self._evaluate(state.params, state.router, self.place(batch)) for batch in batches]
+        losses, tokens = zip(*jax.device_get(sums), strict=True)
+        return sum(map(float, losses)) / sum(map(int, tokens))
+
+    def gradients(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Arrays, Array, RouterStats | None]:
+        """The gradient of the mean over the batch's real tokens, with the summed loss and router statistics."""
+        tokens = jnp.maximum(batch.real.sum(), 1)
+
+        def objective(params: Arrays, microbatch: Batch) -> tuple[Array, Any]:
+            loss, stats = self._sums(params, router, microbatch)
+            return (loss + (stats.balance_loss.sum() if stats else 0)) / tokens, (loss, stats)
+
+        grads, (loss, stats) = self._sum_over_microbatches(lambda part: jax.grad(objective, has_aux=True)(params, part), batch)
+        return grads, loss, stats
+
+    def _state_shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+    def _optimizer(self, rate: Array | float) -> optax.GradientTransformation:
+        decayed = {name: "norm" not in param.logical for name, param in named_variables(self.model, nnx.Param).items()}
+        return make_optimizer(self.config.optimizer, decayed, rate)
+
+    def _new_state(self) -> TrainState:
+        key = jax.random.key(self.config.run.seed)
+        params, router = (
+            {name: initial_value(name, variable, key) for name, variable in named_variables(self.model, kind).items()}
+            for kind in (nnx.Param, RouterBias)
+        )
+        return TrainState(jnp.zeros((), jnp.int32), params, router, self._optimizer(0.0).init(params))
+
+    def _sums(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, RouterStats | None]:
+        model: Decoder = with_values(self.model, params | router)
+        hidden, stats = model(batch.inputs, batch.positions, batch.real, self.compute)
+        return model.loss_sum(hidden, batch.targets, batch.real, self.compute), stats
+
+    def _sum_over_microbatches(self, function: Any, batch: Batch) -> Any:
+        count = self.config.train.grad_accum
+        if count == 1:
+            return function(batch)
+        # Every count-th row, so that each microbatch is spread over the devices like the batch.
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, x.shape[1]).swapaxes(0, 1), batch)
+        function = jax.jit(function)  # traced once for both uses
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts)))
+        return lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, parts)[0]
+
+    @cached_property
+    def _evaluate(self) -> Any:
+        def sums(params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, Array]:
+            return self._sum_over_microbatches(lambda part: self._sums(params, router, part)[0], batch), batch.real.sum()
+
+        return jax.jit(sums)
+
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
+        config, step, tokens = self.config, state.step + 1, batch.real.sum()
+        grads, loss, stats = self.gradients(state.params, state.router, batch)
+        rate = learning_rate(config.optimizer, config.train.steps, step)
+        updates, optimizer = self._optimizer(rate).update(grads, state.optimizer, state.params)
+        metrics = {"loss": loss / tokens, "grad_norm": optax.tree.norm(grads), "tokens": tokens, "learning_rate": rate}
+        router = state.router
+        if stats and config.model.moe:
+            router = {name: rebalance(bias, stats.load, config.model.moe.bias_rate) for name, bias in router.items()}
+            metrics["balance_loss"] = stats.balance_loss.sum() / tokens
+            metrics["max_expert_load"] = stats.load.max() / stats.load.mean()
+
+        finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
+        updated = optax.apply_updates(state.params, updates), router, optimizer
+        kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, tuple(state[1:]))
+        return TrainState(step, *kept), metrics | {"skipped": ~finite}
