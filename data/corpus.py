@@ -1,7 +1,6 @@
 """Finds and opens the files of a data set."""
 
 import glob
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from llmtrain.data.readers import READERS, MemoryReader, Reader
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.paths import local_path
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,8 @@ class Corpus:
         return "+".join(sorted({file.format for file in self.files}))
 
     def fingerprint(self) -> list[str]:
-        """One line a file: its name, rows, size and a checksum of its first rows. Moving the files keeps it."""
-        lines = []
-        for file in self.files:
-            sample = "\n".join(file.read(0, min(file.rows, 16))) if file.rows else ""
-            checksum = zlib.crc32(sample.encode())
-            lines.append(f"{Path(file.name).name} ({file.rows} rows, {file.text_bytes} bytes, checksum {checksum:08x})")
-        return lines
+        """One line a file. Moving the files to another folder keeps it."""
+        return [f"{Path(file.name).name} ({file.rows} rows, checksum {file.checksum:08x})" for file in self.files]
 
 
 def find_files(patterns: str | Sequence[str]) -> list[Path]:
@@ -54,7 +49,7 @@ def find_files(patterns: str | Sequence[str]) -> list[Path]:
 
 
 def _expand(pattern: str) -> list[Path]:
-    path = Path(pattern)
+    path = local_path(pattern)
     if path.is_dir():
         files = [
             file
@@ -66,9 +61,11 @@ def _expand(pattern: str) -> list[Path]:
         if len(suffixes := sorted({file.suffix.lower() for file in files})) > 1:
             raise UserError(f"{path} holds {' and '.join(suffixes)} files. Pick with a glob: {path}/*{suffixes[0]}")
     else:
-        files = [path] if path.exists() else [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+        files = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     if not (files := sorted(file for file in files if file.is_file())):
-        raise UserError(f"No data file at {pattern}. Give a file, a glob, or a folder of .parquet, .jsonl or .txt files.")
+        raise UserError(
+            f"No data file at {pattern}. Give a file, a glob, or a folder of .parquet, .jsonl or .txt files."
+        )
     return files
 
 
@@ -78,10 +75,10 @@ def open_corpus(paths: Sequence[Path], column: str) -> Corpus:
         if path.suffix.lower() not in READERS:
             raise UserError(f"{path} is not in a known format. Use files that end in {', '.join(READERS)}.")
         files.append(READERS[path.suffix.lower()](path, column))
-    first = next((file for file in files if file.rows), None)
-    if first is None:
-        raise UserError(f"There are no rows in {', '.join(map(str, paths[:3])) or 'an empty list'}. Give data with text.")
-    first.read(0, 1)  # a wrong column or encoding shows now, not after the compile
+    if not any(file.rows for file in files):
+        raise UserError(
+            f"There are no rows in {', '.join(map(str, paths[:3])) or 'an empty list'}. Give data with text."
+        )
     return Corpus(tuple(files))
 
 

@@ -3,10 +3,10 @@
 Lanes know nothing of each other or of hosts, so the batches are the same however the lanes are spread over hosts.
 """
 
-import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from llmtrain.data.sharding import Read, cut_into_blocks
 from llmtrain.data.tokenizer import Tokenizer
 
 Position = tuple[int, ...]
+Item = TypeVar("Item")
 
 TOKENIZE_ROWS = 128  # enough to keep the tokenizer's threads busy, and few enough to hold for every lane
 
@@ -29,6 +30,10 @@ class Lane(Protocol):
 def _random(*seed: int) -> np.random.RandomState:
     # Unlike Generator, RandomState promises the same stream in every NumPy release, which stored positions need.
     return np.random.RandomState(seed)
+
+
+def _shuffled(items: list[Item], *seed: int) -> list[Item]:
+    return [items[index] for index in _random(*seed).permutation(len(items))] if len(items) > 1 else items
 
 
 @dataclass(frozen=True)
@@ -71,29 +76,30 @@ class TextLane:
         self.position = (*self.position[:3], self.position[3] + tokens)
 
     def _next_document(self) -> bool:
-        for self.position, self._rest in self._documents:  # noqa: B020
-            if len(self._rest) > 1:
+        for position, rest in self._documents:
+            self.position, self._rest = position, rest
+            if len(rest) > 1:
                 return True
         return False
 
-    def _read_from(self, epoch: int, block: int, row: int, token: int) -> Iterator[tuple[Position, np.ndarray]]:
+    def _read_from(
+        self, first_epoch: int, first_block: int, first_row: int, token: int
+    ) -> Iterator[tuple[Position, np.ndarray]]:
         source = self.source
-        for epoch in itertools.islice(itertools.count(), epoch, source.epochs):  # noqa: B020
+        for epoch in range(first_epoch, source.epochs or sys.maxsize):
             # Moving on by one share each epoch keeps shares of short rows from being repeated more often than others.
             share = (self.index + epoch) % len(source.shares)
             blocks = cut_into_blocks(source.shares[share], source.corpus.block_rows)
-            block_order = _random(source.seed, epoch, share).permutation(len(blocks)) if blocks else []
-            for block in range(block, len(blocks)):  # noqa: B020
-                file, start, stop = blocks[block_order[block]]
-                texts = source.corpus.files[file].read(start, stop)
-                texts = [texts[index] for index in _random(source.seed, epoch, share, block).permutation(len(texts))]
-                for first in range(row, len(texts), TOKENIZE_ROWS):
-                    documents = source.tokenizer.documents(texts[first : first + TOKENIZE_ROWS])
-                    for row, document in enumerate(documents, first):
+            blocks = _shuffled(blocks, source.seed, epoch, share)
+            for block, (file, start, stop) in enumerate(blocks[first_block:], first_block):
+                texts = _shuffled(source.corpus.files[file].read(start, stop), source.seed, epoch, share, block)
+                for chunk in range(first_row, len(texts), TOKENIZE_ROWS):
+                    documents = source.tokenizer.documents(texts[chunk : chunk + TOKENIZE_ROWS])
+                    for row, document in enumerate(documents, chunk):
                         yield (epoch, block, row, token), document[token:]
                         token = 0
-                row = 0
-            block = 0
+                first_row = 0
+            first_block = 0
 
 
 class RandomLane:

@@ -9,6 +9,7 @@ import numpy as np
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.sharding import compute_file_sharding, cut_into_blocks
 from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.presets.schema import TrainConfig
 
 
 class Batch(NamedTuple):
@@ -42,13 +43,14 @@ def documents_in_order(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndar
 
 
 def validation_batches(
-    corpus: Corpus, tokenizer: Tokenizer, length: int, sequences: int, batch_size: int, host_rows: Sequence[int]
+    corpus: Corpus, tokenizer: Tokenizer, train: TrainConfig, host_rows: Sequence[int]
 ) -> list[Batch]:
-    """This host's rows of the batches that hold the corpus's first `sequences` sequences.
+    """This host's rows of the batches that hold the corpus's first `eval_sequences` sequences.
 
-    A document is cut at multiples of `length` from its own start, never to fill a row. The context of each token,
+    A document is cut at multiples of `seq_len` from its own start, never to fill a row. The context of each token,
     and so the loss, is then the same for any batch size and number of hosts.
     """
+    length, batch_size = train.seq_len, train.batch_size
 
     def fill_rows() -> Iterator[list[np.ndarray]]:
         row: list[np.ndarray] = []
@@ -63,6 +65,6 @@ def validation_batches(
                 free -= len(piece) - 1
         yield row
 
-    rows = list(islice(fill_rows(), sequences))
+    rows = list(islice(fill_rows(), train.eval_sequences))
     rows += [[]] * (-len(rows) % batch_size)
     return [pack([rows[first + row] for row in host_rows], length) for first in range(0, len(rows), batch_size)]

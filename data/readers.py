@@ -1,10 +1,12 @@
 """One reader a file format. Each counts its rows and reads any range of them as text."""
 
 import json
+import os
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
@@ -16,6 +18,7 @@ class Reader(Protocol):
     format: str
     rows: int
     text_bytes: int  # roughly, once decompressed
+    checksum: int
 
     def read(self, start: int, stop: int) -> list[str]: ...
 
@@ -25,7 +28,8 @@ class MemoryReader:
 
     def __init__(self, name: str, texts: Sequence[str]) -> None:
         self.name, self.texts = name, texts
-        self.rows, self.text_bytes = len(texts), sum(map(len, texts))
+        whole = "".join(texts).encode()
+        self.rows, self.text_bytes, self.checksum = len(texts), len(whole), zlib.crc32(whole)
 
     def read(self, start: int, stop: int) -> list[str]:
         return list(self.texts[start:stop])
@@ -38,41 +42,42 @@ class TextReader:
 
     def __init__(self, path: Path, column: str) -> None:
         self.path, self.name, self.column = path, str(path), column
+        self.version = self._version()
         self.offsets = array("q")
-        self.text_bytes = 0
+        self.text_bytes = self.checksum = offset = 0
+        # Every line is parsed now: mending one in mid-run would change the data under the run's checkpoints.
         with self._open() as file:
-            for line in file:
+            for number, line in enumerate(file, 1):
                 if not _is_blank(line):
-                    self.offsets.append(self.text_bytes)
-                self.text_bytes += len(line)
+                    try:
+                        text = self._text(line).encode() + b"\n"
+                    except UnicodeError:
+                        raise UserError(f"{path}, line {number} is not valid UTF-8. Save the file as UTF-8.") from None
+                    except ValueError as error:
+                        raise UserError(f"{path}, line {number} {error}") from None
+                    self.offsets.append(offset)
+                    self.text_bytes += len(text)
+                    self.checksum = zlib.crc32(text, self.checksum)
+                offset += len(line)
         self.rows = len(self.offsets)
 
     def read(self, start: int, stop: int) -> list[str]:
-        texts: list[str] = []
+        if self._version() != self.version:
+            raise UserError(f"{self.name} changed while it was being read. Restore it, then run the command again.")
         with self._open() as file:
             file.seek(self.offsets[start])
-            for line in islice((line for line in file if not _is_blank(line)), stop - start):
-                try:
-                    texts.append(self._parse(line.rstrip("\r\n").encode("latin-1").decode("utf-8-sig")))
-                except UnicodeError:
-                    raise self._fault(start + len(texts), "is not valid UTF-8. Save the file as UTF-8.") from None
-                except ValueError as error:
-                    raise self._fault(start + len(texts), str(error)) from None
-        if len(texts) < stop - start:
-            raise UserError(f"{self.name} became shorter while it was being read. Restore it and resume.")
-        return texts
+            return [self._text(line) for line in islice(filterfalse(_is_blank, file), stop - start)]
+
+    def _version(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
 
     def _open(self) -> TextIO:
         # Latin-1 maps bytes to characters one to one, so lines of any ending can be measured before they are decoded.
         return self.path.open(encoding="latin-1", newline="")
 
-    def _parse(self, line: str) -> str:
-        return line
-
-    def _fault(self, row: int, problem: str) -> UserError:
-        with self._open() as file:
-            numbers = (number for number, line in enumerate(file, 1) if not _is_blank(line))
-            return UserError(f"{self.name}, line {next(islice(numbers, row, None))} {problem}")
+    def _text(self, line: str) -> str:
+        return line.rstrip("\r\n").encode("latin-1").decode("utf-8-sig")
 
 
 def _is_blank(line: str) -> bool:
@@ -82,9 +87,9 @@ def _is_blank(line: str) -> bool:
 class JsonlReader(TextReader):
     format = "jsonl"
 
-    def _parse(self, line: str) -> str:
+    def _text(self, line: str) -> str:
         try:
-            record = json.loads(line)
+            record = json.loads(super()._text(line))
         except json.JSONDecodeError as error:
             raise ValueError(f"is not JSON ({error.msg}, column {error.colno}). Write one object a line.") from None
         except RecursionError:
@@ -96,7 +101,7 @@ class JsonlReader(TextReader):
         text = record[self.column]
         if not isinstance(text, str | None):
             raise ValueError(_not_text(self.column, type(text).__name__))
-        return (text or "").encode().decode()  # refuses the lone surrogates that JSON escapes allow
+        return text or ""
 
 
 class ParquetReader:
@@ -114,6 +119,9 @@ class ParquetReader:
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         self.group_rows = [group.num_rows for group in groups]
         self.rows, self.text_bytes = metadata.num_rows, sum(group.total_byte_size for group in groups)
+        with path.open("rb") as raw:  # the footer holds the size and statistics of every column chunk
+            raw.seek(-metadata.serialized_size - 8, os.SEEK_END)
+            self.checksum = zlib.crc32(raw.read())
 
     def read(self, start: int, stop: int) -> list[str]:
         texts: list[str] = []
@@ -137,7 +145,9 @@ class ParquetReader:
         import pyarrow.parquet as pq
 
         try:
-            with pq.ParquetFile(self.name, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True) as file:
+            with pq.ParquetFile(
+                self.name, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            ) as file:
                 yield file
         except (pa.ArrowException, OSError, UnicodeError) as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")

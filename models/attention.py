@@ -18,7 +18,7 @@ HEADS = ("activation_batch", None, "activation_heads", None)
 
 
 def _attend(q: Array, k: Array, v: Array, positions: Positions, scale: float, compute: Compute) -> Array:
-    kernel = partial(attention, scale=scale, block=compute.tiles.attention)
+    kernel = partial(attention, scale=scale, block=compute.tiles.attention, platform=compute.platform)
     out = compute.on_shards(kernel, HEADS, (q, HEADS), (k, HEADS), (v, HEADS), (positions.in_document, HEADS[:2]))
     return out.reshape(*out.shape[:2], -1)
 

@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
     experts: int
 
 
-CPU_TILES = Tiles(attention=256, loss=1024, experts=128)  # near the cache's size
+CPU_TILES = Tiles(attention=256, loss=1024, experts=192)  # near the cache's size
 ACCELERATOR_TILES = Tiles(attention=1024, loss=4096, experts=1024)  # large enough to hide a kernel launch
 
 
@@ -46,15 +46,19 @@ class Compute:
     def constrain(self, x: Array, logical: LogicalAxes) -> Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(logical))
 
-    def on_shards(
-        self, kernel: Callable[..., Array], output: LogicalAxes, *inputs: tuple[Array, LogicalAxes]
-    ) -> Array:
+    def on_shards(self, kernel: Callable[..., Array], output: LogicalAxes, *inputs: tuple[Array, LogicalAxes]) -> Array:
         """Runs a kernel on each device's shards. A dimension named None arrives whole."""
+        if self.mesh.size == 1:
+            return kernel(*(x for x, _ in inputs))
         for x, logical in inputs:
             self.layout.shard_shape("An activation", x.shape, logical)
         in_specs: Any = tuple(self.spec(logical) for _, logical in inputs)
         mapped = jax.shard_map(kernel, mesh=self.mesh, in_specs=in_specs, out_specs=self.spec(output), check_vma=False)
         return mapped(*(x for x, _ in inputs))
+
+    def to_send(self, weight: Array) -> Array:
+        """A weight that a kernel gathers: narrowed first where it crosses a link, left for the kernel on a CPU."""
+        return weight if self.platform == "cpu" else self.cast(weight)
 
     def cast(self, x: Array) -> Array:
         return x.astype(jnp.dtype(self.dtype))

@@ -1,12 +1,12 @@
 """The decoder: an embedding, a stack of dense layers, a stack of expert layers, and the loss."""
 
-import jax
 from flax import nnx
 from jax import Array, lax
 
 from llmtrain.models.attention import GroupedQueryAttention, LatentAttention
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.loss import cross_entropy_sum
+from llmtrain.models.kernels.remat import rematerialize
 from llmtrain.models.layers import RESIDUAL, GatedMlp, RMSNorm
 from llmtrain.models.moe import MixtureOfExperts
 from llmtrain.models.rope import Positions, embed_positions
@@ -16,20 +16,20 @@ from llmtrain.presets.schema import ModelConfig, MoeConfig
 
 LOSS_TOKENS = ("activation_embed_and_logits_batch", "activation_length")
 
-# The tagged values that the backward pass keeps. Routing is always kept: recomputed scores may round differently,
-# and a near tie would then send the gradient to an expert that the token never visited.
-KEPT_BY_REMAT = {"minimal": ("routing", "saved"), "full": ("routing",)}
-
 
 class Layer(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig, moe: MoeConfig | None) -> None:
         width = config.width
         self.attention_norm = RMSNorm(weights, width, config.norm_eps)
-        self.attention = LatentAttention(weights, config, config.mla) if config.mla else GroupedQueryAttention(weights, config)
+        self.attention = (
+            LatentAttention(weights, config, config.mla) if config.mla else GroupedQueryAttention(weights, config)
+        )
         self.mlp_norm = RMSNorm(weights, width, config.norm_eps)
         self.mlp = MixtureOfExperts(weights, width, moe) if moe else GatedMlp(weights, width, config.mlp_width)
 
-    def __call__(self, x: Array, positions: Positions, real: Array, compute: Compute) -> tuple[Array, RouterStats | None]:
+    def __call__(
+        self, x: Array, positions: Positions, real: Array, compute: Compute
+    ) -> tuple[Array, RouterStats | None]:
         x = compute.constrain(x + self.attention(self.attention_norm(x), positions, compute), RESIDUAL)
         if isinstance(self.mlp, MixtureOfExperts):
             update, stats = self.mlp(self.mlp_norm(x), real, compute)
@@ -38,17 +38,17 @@ class Layer(nnx.Module):
         return compute.constrain(x + update, RESIDUAL), stats
 
 
-def _run_stack(stack: Layer, x: Array, positions: Positions, real: Array, compute: Compute) -> tuple[Array, RouterStats | None]:
+def _run_stack(
+    stack: Layer, x: Array, positions: Positions, real: Array, compute: Compute
+) -> tuple[Array, RouterStats | None]:
     """Applies a Layer whose weights have a leading dimension of layers."""
     graph, stacked = nnx.split(stack)
 
     def run_layer(x: Array, weights: nnx.State) -> tuple[Array, RouterStats | None]:
         return nnx.merge(graph, weights)(x, positions, real, compute)
 
-    if compute.remat != "none":
-        policy = jax.checkpoint_policies.save_only_these_names(*KEPT_BY_REMAT[compute.remat])
-        run_layer = jax.checkpoint(run_layer, policy=policy, prevent_cse=not compute.scan_layers)
-    return lax.scan(run_layer, x, stacked, unroll=not compute.scan_layers)
+    scanned = compute.scan_layers
+    return lax.scan(rematerialize(run_layer, compute.remat, scanned), x, stacked, unroll=not scanned)
 
 
 class Decoder(nnx.Module):
@@ -63,9 +63,13 @@ class Decoder(nnx.Module):
         self.dense_layers = Layer(Weights(config.init_std, dense), config, None) if dense else None
         self.moe_layers = Layer(Weights(config.init_std, sparse), config, config.moe) if sparse else None
         self.final_norm = RMSNorm(weights, config.width, config.norm_eps)
-        self.output = None if config.tie_embeddings else weights.normal((config.width, config.vocab_size), ("embed", "vocab"))
+        self.output = (
+            None if config.tie_embeddings else weights.normal((config.width, config.vocab_size), ("embed", "vocab"))
+        )
 
-    def __call__(self, tokens: Array, in_document: Array, real: Array, compute: Compute) -> tuple[Array, RouterStats | None]:
+    def __call__(
+        self, tokens: Array, in_document: Array, real: Array, compute: Compute
+    ) -> tuple[Array, RouterStats | None]:
         """The last hidden states, and the routers' statistics stacked by layer. Inputs are [batch, length]."""
         x = compute.constrain(compute.cast(self.embedding[...][tokens]), RESIDUAL)
         positions = embed_positions(in_document, self.config.rotary_size, self.config.rope)

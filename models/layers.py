@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.matmul import matmul
+from llmtrain.models.kernels.remat import keep_product
 from llmtrain.models.weights import Weights
 from llmtrain.presets.layout import LogicalAxes
 
@@ -19,7 +19,7 @@ class Linear(nnx.Module):
         self.weight = weights.normal(shape, logical)
 
     def __call__(self, x: Array, compute: Compute) -> Array:
-        return checkpoint_name(matmul(x, self.weight[...], compute.platform), "saved")
+        return keep_product(matmul(x, self.weight[...], compute.platform), compute.platform)
 
 
 class RMSNorm(nnx.Module):

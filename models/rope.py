@@ -11,7 +11,7 @@ from llmtrain.presets.schema import RopeConfig, YarnConfig
 
 
 class Positions(NamedTuple):
-    """Each token's index in its document, with the cosine and sine of its angles as [batch, length, 1, pairs]."""
+    """Each token's index in its document, with the cosine and sine of its angles as [batch, length, 1, 1, pairs]."""
 
     in_document: Array
     cos: Array
@@ -19,9 +19,9 @@ class Positions(NamedTuple):
 
     def rotate(self, x: Array) -> Array:
         """Turns the pairs (i, i + pairs) of a [batch, length, heads, 2 * pairs] array."""
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+        halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
+        turned = halves * self.cos + halves[..., ::-1, :] * self.sin * np.array([[-1], [1]], np.float32)
+        return turned.astype(x.dtype).reshape(x.shape)
 
 
 def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positions:
@@ -31,7 +31,7 @@ def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positi
         frequencies = _stretch(frequencies, config.theta, yarn)
         amplitude = _magnitude(yarn, yarn.mscale) / _magnitude(yarn, yarn.mscale_all_dim)
     # Always float32: bfloat16 cannot tell position 257 from 256.
-    angles = in_document[..., None, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    angles = in_document[..., None, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
     return Positions(in_document, jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
 
 

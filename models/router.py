@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.matmul import matmul
+from llmtrain.models.kernels.remat import keep_product, keep_routing
 from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import MoeConfig
 
@@ -33,10 +33,10 @@ class Router(nnx.Module):
         """Each token's experts and their gates, as [batch, length, top_k]. Padding gets an id past the last expert."""
         config = self.config
         logits = matmul(x.astype(jnp.float32), self.weight[...], compute.platform)
-        scores = jax.nn.sigmoid(checkpoint_name(logits, "saved"))
+        scores = jax.nn.sigmoid(keep_product(logits, compute.platform))
         # The bias steers the choice only; the gates come from the plain scores.
         choice = compute.on_shards(self._choose, TOKENS, (lax.stop_gradient(scores) + self.bias[...], TOKENS))
-        experts = checkpoint_name(jnp.where(real[..., None], choice, config.experts), "routing")
+        experts = keep_routing(jnp.where(real[..., None], choice, config.experts))
         chosen = experts[..., None] == jnp.arange(config.experts)
         gates = config.routed_scale * _normalize((scores[..., None, :] * chosen).sum(-1))
 

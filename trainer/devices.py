@@ -1,30 +1,27 @@
-"""Starts JAX, and arranges its devices as a mesh."""
-
-import ctypes
-import platform
+"""Starts JAX's devices, and arranges them as a mesh."""
 
 import jax
 from jax.sharding import AxisType, Mesh
 
+from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import Layout
 
+MAX_SIMULATED_DEVICES = 4096  # each one is a thread
 
-def start_devices(simulated: int | None) -> int:
-    """Returns the number of devices. Must come before any other use of JAX."""
-    if simulated:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", simulated)
-    return jax.device_count()
+
+def local_devices() -> tuple[int, str]:
+    """The number and kind of this machine's devices."""
+    return jax.device_count(), jax.devices()[0].device_kind
+
+
+def simulate_devices(count: int) -> None:
+    """Must come before anything else that starts JAX's devices."""
+    if count > MAX_SIMULATED_DEVICES:
+        raise UserError(f"At most {MAX_SIMULATED_DEVICES} devices can be simulated. shard-plan takes larger meshes.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
 
 
 def make_mesh(layout: Layout) -> Mesh:
     names, sizes = zip(*layout.mesh, strict=True)
     return jax.make_mesh(sizes, names, (AxisType.Auto,) * len(names), devices=jax.devices()[: layout.devices])
-
-
-def keep_freed_memory() -> None:
-    """XLA:CPU allocates its temporaries anew each step; glibc would unmap them and fault every page back in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)

@@ -19,7 +19,9 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), after_warmup], [warmup])(step)
 
 
-def make_optimizer(config: OptimizerConfig, decayed: dict[str, bool], rate: Array | float) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, decayed: dict[str, bool], rate: Array | float
+) -> optax.GradientTransformation:
     # The parts are named because checkpoints store their state under these names.
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()),

@@ -1,13 +1,12 @@
 """A run's folder: its record, its lock, and the check that a resume continues the same run."""
 
 import json
-import tempfile
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from llmtrain.presets.errors import UserError
@@ -26,10 +25,10 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
 
     @classmethod
-    def create(cls, model_name: str) -> "RunFolder":
-        Path("runs").mkdir(exist_ok=True)
+    def new(cls, model_name: str) -> "RunFolder":
+        """A new folder under runs/, named after the time and the model."""
         name = "".join(character if character.isalnum() else "-" for character in model_name[:40])
-        return cls(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-", dir="runs"))
+        return cls(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(2)}")
 
     def resumable_record(self) -> dict[str, Any] | None:
         """The stored record, or None if there is no checkpoint to resume from."""
@@ -40,7 +39,9 @@ class RunFolder:
         try:
             record = json.loads(self.record.read_bytes())
             if (found := record["format_version"]) != FORMAT_VERSION:
-                raise UserError(f"{self.path} has format {found}; this release reads {FORMAT_VERSION}. Upgrade llmtrain.")
+                raise UserError(
+                    f"{self.path} has format {found}; this release reads {FORMAT_VERSION}. Upgrade llmtrain."
+                )
             record = {key: dict(record[key]) for key in ("config", "identity")}
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{self.record} is not a run record. Restore it, or choose another run.dir.") from None

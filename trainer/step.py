@@ -39,6 +39,7 @@ class Trainer:
         self.compute = Compute(mesh, layout, self.device.platform, train.dtype, train.remat, train.scan_layers)
         self.model = Decoder(config.model)
         self.variables = named_variables(self.model)
+        self.params = named_variables(self.model, nnx.Param)
         for name, variable in self.variables.items():
             layout.shard_shape(name, variable.shape, variable.logical)
         self.batch_sharding = NamedSharding(mesh, PartitionSpec(layout.data_axes or None))
@@ -89,14 +90,16 @@ class Trainer:
             loss, stats = self._sums(params, router, microbatch)
             return (loss + (stats.balance_loss.sum() if stats else 0)) / tokens, (loss, stats)
 
-        grads, (loss, stats) = self._sum_over_microbatches(lambda part: jax.grad(objective, has_aux=True)(params, part), batch)
+        grads, (loss, stats) = self._sum_over_microbatches(
+            lambda part: jax.grad(objective, has_aux=True)(params, part), batch
+        )
         return grads, loss, stats
 
     def _state_shardings(self) -> TrainState:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
     def _optimizer(self, rate: Array | float) -> optax.GradientTransformation:
-        decayed = {name: "norm" not in param.logical for name, param in named_variables(self.model, nnx.Param).items()}
+        decayed = {name: "norm" not in param.logical for name, param in self.params.items()}
         return make_optimizer(self.config.optimizer, decayed, rate)
 
     def _new_state(self) -> TrainState:
@@ -125,7 +128,9 @@ class Trainer:
     @cached_property
     def _evaluate(self) -> Any:
         def sums(params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, Array]:
-            return self._sum_over_microbatches(lambda part: self._sums(params, router, part)[0], batch), batch.real.sum()
+            return self._sum_over_microbatches(
+                lambda part: self._sums(params, router, part)[0], batch
+            ), batch.real.sum()
 
         return jax.jit(sums)
 
@@ -144,4 +149,4 @@ class Trainer:
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         updated = optax.apply_updates(state.params, updates), router, optimizer
         kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, tuple(state[1:]))
-        return TrainState(step, *kept), metrics | {"skipped": ~finite}
+        return TrainState(step, *kept), metrics | {"step": step, "skipped": ~finite}

@@ -11,13 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from llmtrain.models.kernels.matmul import contract, sum_outer_products
+from llmtrain.models.kernels.matmul import add_at, contract, sum_outer_products
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def grouped_matmul(rows: Array, weights: Array, group_sizes: Array, tile: int, platform: str) -> Array:
     """[rows, m] times [groups, m, n]. Rows after the last group give zeros."""
     return _multiply("tm,mn->tn", rows, weights, group_sizes, tile, weights.shape[2])
+
+
+def _fit_tile(largest: int, rows: int, groups: int) -> int:
+    """No larger than a group's fair share, or many small groups would mostly multiply padding."""
+    return min(largest, rows, -(-rows // (groups * 16)) * 16)
 
 
 def _fold_tiles(
@@ -41,10 +46,10 @@ def _fold_tiles(
 
 
 def _multiply(equation: str, rows: Array, weights: Array, group_sizes: Array, tile: int, width: int) -> Array:
-    tile = min(tile, len(rows))
+    tile = _fit_tile(tile, len(rows), len(weights))
 
     def write_tile(out: Array, group: Array, first_row: Array, in_group: Array) -> Array:
-        product = contract(equation, lax.dynamic_slice_in_dim(rows, first_row, tile), weights[group])
+        product = contract(equation, lax.dynamic_slice_in_dim(rows, first_row, tile), weights[group].astype(rows.dtype))
         merged = jnp.where(in_group, product, lax.dynamic_slice_in_dim(out, first_row, tile))
         return lax.dynamic_update_slice_in_dim(out, merged, first_row, 0)
 
@@ -59,12 +64,12 @@ def _forward(
 
 def _backward(tile: int, platform: str, saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, None]:
     rows, weights, group_sizes = saved
-    tile = min(tile, len(rows))
+    tile = _fit_tile(tile, len(rows), len(weights))
 
     def add_tile(d_weights: Array, group: Array, first_row: Array, in_group: Array) -> Array:
         left = jnp.where(in_group, lax.dynamic_slice_in_dim(rows, first_row, tile), 0)
         product = sum_outer_products(left, lax.dynamic_slice_in_dim(d_out, first_row, tile), platform)
-        return lax.dynamic_update_index_in_dim(d_weights, d_weights[group] + product, group, 0)
+        return add_at(d_weights, group, product)
 
     d_rows = _multiply("tn,mn->tm", d_out, weights, group_sizes, tile, weights.shape[1])
     d_weights = _fold_tiles(add_tile, jnp.zeros(weights.shape), group_sizes, len(rows), tile)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 
 def contract(equation: str, left: Array, right: Array) -> Array:
@@ -11,12 +12,24 @@ def contract(equation: str, left: Array, right: Array) -> Array:
     return jnp.einsum(equation, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
+def add_at(totals: Array, index: Array, product: Array) -> Array:
+    """totals.at[index].add(product), as an update in place and not a scatter."""
+    return lax.dynamic_update_index_in_dim(totals, totals[index] + product, index, 0)
+
+
 def sum_outer_products(left: Array, right: Array, platform: str) -> Array:
     """[..., m] and [..., n] to [m, n]: the gradient of a weight."""
     if platform != "cpu":
         return contract("...m,...n->mn", left, right)
-    # XLA:CPU is up to 4 times slower on a transposed left operand; the barrier keeps it from folding ours back in.
-    return contract("m...,...n->mn", lax.optimization_barrier(jnp.moveaxis(left, -1, 0)), right)
+    # XLA:CPU is up to 4 times slower on a transposed left operand, so the narrower one is transposed in memory first.
+    if left.shape[-1] > right.shape[-1]:
+        return _row_major(sum_outer_products(right, left, platform)).T
+    return contract("m...,...n->mn", _row_major(jnp.moveaxis(left, -1, 0)), right)
+
+
+def _row_major(x: Array) -> Array:
+    """Also stops XLA from folding a transpose on either side into a product."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def matmul(x: Array, weight: Array, platform: str) -> Array:

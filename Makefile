@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+FOLDERS := cli trainer models data presets
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint install clean
+
+demo: install
+	$(BIN)/llmtrain train
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(addprefix --package llmtrain.,$(FOLDERS))
+	$(BIN)/lint-imports
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmtrain needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+# mypy and editors cannot follow the editable install, so they get a folder of links that looks like the package.
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) --editable '.[dev]'
+	mkdir -p $(VENV)/typing/llmtrain
+	for folder in $(FOLDERS); do ln -sfn ../../../$$folder $(VENV)/typing/llmtrain/$$folder; done
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info

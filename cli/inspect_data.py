@@ -1,0 +1,100 @@
+"""llmtrain inspect-data"""
+
+import json
+from contextlib import closing
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from llmtrain.cli.options import DryRun, Hosts, Json, Presets, print_config, show_plan
+from llmtrain.cli.output import make_console, make_table, printable
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.sharding import cut_into_blocks
+from llmtrain.data.survey import measure_throughput, survey
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.paths import local_path
+from llmtrain.trainer.plan import Plan
+
+Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[PATH] [KEY=VALUE]...", help="A file, folder or glob, then settings.")
+]
+Dump = Annotated[bool, typer.Option("--dump", help="Print every row that each host reads, as JSON lines.")]
+Throughput = Annotated[bool, typer.Option("--throughput", help="Time host 0's training iterator.")]
+
+
+def inspect_data(
+    arguments: Arguments = None,
+    presets: Presets = None,
+    hosts: Hosts = 1,
+    dump: Dump = False,
+    throughput: Throughput = False,
+    as_json: Json = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Show what a data set holds, and how it would be read."""
+    console = make_console(stderr=as_json or dump)
+    plan = show_plan(console, presets, _with_path_as_override(arguments or []), devices=hosts, hosts=hosts)
+    if dry_run:
+        return print_config(console, plan)
+    if plan.corpus is None:
+        raise UserError("data.path=synthetic is random tokens, with no rows to inspect. Give a file, folder or glob.")
+    if dump:
+        return _dump(plan, plan.corpus)
+
+    train = plan.config.train
+    report = {"format": plan.corpus.format, "files": len(plan.corpus.files), "rows": plan.corpus.rows}
+    report |= asdict(found := survey(plan.corpus, plan.tokenizer))
+    report["steps_per_epoch"] = -(-found.estimated_tokens // (train.batch_size * train.seq_len))
+    if throughput:
+        report |= _time_first_host(plan)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print_report(console, report)
+
+
+def _with_path_as_override(arguments: list[str]) -> list[str]:
+    """A path may hold "=" too, as in lang=en/part-0.parquet; a key has no "/" before it."""
+
+    def is_path(argument: str) -> bool:
+        key, equals, _ = argument.partition("=")
+        return not equals or "/" in key or ("." not in key and local_path(argument).exists())
+
+    paths = [argument for argument in arguments if is_path(argument)]
+    overrides = [argument for argument in arguments if not is_path(argument)]
+    return [*overrides, f"data.path={json.dumps(paths, ensure_ascii=False)}"] if paths else overrides
+
+
+def _dump(plan: Plan, corpus: Corpus) -> None:
+    for host, share in enumerate(plan.reads()):
+        for index, start, stop in cut_into_blocks(share, corpus.block_rows):
+            file = corpus.files[index]
+            for row, text in enumerate(file.read(start, stop), start):
+                print(json.dumps({"host": host, "file": file.name, "row": row, "text": text}))
+
+
+def _time_first_host(plan: Plan) -> dict[str, float]:
+    if fault := plan.batch_fault():
+        raise UserError(fault)
+    from llmtrain.data.loader import training_batches
+
+    host_rows = range(plan.config.train.batch_size // plan.hosts)
+    with closing(training_batches(plan.config, plan.corpus, plan.tokenizer, host_rows)) as batches:
+        return measure_throughput(batches)
+
+
+def _print_report(console: Console, report: dict[str, Any]) -> None:
+    table = make_table("Data")
+    for name, value in report.items():
+        if name == "samples":
+            text = "\n".join(printable(repr(sample[:90]) + "..." * (len(sample) > 90)) for sample in value)
+        elif isinstance(value, dict):
+            text = ", ".join(f"{key} {number:,}" for key, number in value.items())
+        else:
+            text = (
+                value if isinstance(value, str) else f"{value:,.3f}" if value % 1 and value < 100 else f"{value:,.0f}"
+            )
+        table.add_row(name.replace("_", " "), text)
+    console.print(table)

@@ -1,0 +1,71 @@
+"""Consoles that print users' text as it is, and the form in which errors reach them."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from llmtrain.presets.errors import UserError
+
+BAD_INPUT, DID_NOT_COMPILE, DOES_NOT_FIT = 2, 3, 4
+MEMORY_ADVICE = "Raise train.grad_accum, set train.remat=full, use more devices, or choose a smaller model or batch."
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    return console
+
+
+def say(console: Console, message: str, style: str = "") -> None:
+    """Prints unwrapped, so that paths and commands can be copied."""
+    console.print(Text(printable(message), style=style), soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def make_table(title: str, *columns: str) -> Table:
+    table = Table(
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        show_header=bool(columns),
+        min_width=len(title) + 2,
+    )
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    return table
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        fail(str(error), BAD_INPUT)
+    except OSError as error:
+        if error.errno == errno.EPIPE:
+            raise  # typer ends quietly when the reader of a pipe has left
+        fail(
+            f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its permissions and free space.",
+            1,
+        )
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        fail(f"Out of memory. {MEMORY_ADVICE}", DOES_NOT_FIT)
+
+
+def fail(message: str, code: int) -> None:
+    say(make_console(stderr=True), f"Error: {message}", "red")
+    raise typer.Exit(code)

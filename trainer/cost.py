@@ -1,0 +1,37 @@
+"""Counts of parameters and operations, and the peak speed of known devices."""
+
+import math
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from llmtrain.presets.schema import ModelConfig
+
+
+def active_parameters(config: ModelConfig, params: dict[str, Any]) -> int:
+    """The parameters that one token uses: of the routed experts, only its top_k."""
+
+    def active(param: Any) -> int:
+        size = math.prod(param.shape)
+        return size // config.moe.experts * config.moe.top_k if config.moe and "exp" in param.logical else size
+
+    return sum(map(active, params.values()))
+
+
+def flops_per_token(config: ModelConfig, params: dict[str, Any], length: int) -> float:
+    """Matrix products of the forward and backward passes. Recomputation and masked scores do not count."""
+    matrices = {
+        name: param
+        for name, param in params.items()
+        if "norm" not in param.logical and (name != "embedding" or config.tie_embeddings)
+    }
+    mla, size = config.mla, config.head_size
+    key_and_value = size + mla.rope_dim + mla.value_dim if mla else 2 * size
+    attention = config.layers * config.heads * key_and_value * (length + 1) / 2
+    return 6 * (active_parameters(config, matrices) + attention)
+
+
+def peak_flops(device_kind: str) -> float | None:
+    devices = yaml.safe_load((files("llmtrain.presets") / "hardware.yml").read_text())
+    return next((facts["flops"] for name, facts in devices.items() if device_kind.startswith(name)), None)
