@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 def pack(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
     """Lays each row's pieces end to end. A piece of n + 1 tokens fills n places, as inputs and shifted targets."""
     shape = (len(rows), length)
-    batch = Batch(*np.zeros((3, *shape), np.int32), np.zeros(shape, bool))
+    batch = Batch(*(np.zeros(shape, dtype) for dtype in (np.int32, np.int32, np.int32, bool)))
     counting = np.arange(length)
     for row, pieces in enumerate(rows):
         start = 0

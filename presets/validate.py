@@ -51,7 +51,8 @@ def _explain(fault: ErrorDetails) -> str:
 def _suggest_key(key: str, keys: list[str]) -> str:
     section, _, name = key.lower().rpartition(".")
     same_name = [known for known in keys if known.rpartition(".")[2] == name]
-    near = difflib.get_close_matches(key.lower(), same_name or keys, n=1, cutoff=0 if same_name else 0.8)
+    deep_enough = [known for known in keys if known.count(".") >= key.count(".")]
+    near = difflib.get_close_matches(key.lower(), same_name or deep_enough, n=1, cutoff=0 if same_name else 0.85)
     if near:
         return f"Did you mean {near[0]}?"
     siblings = [known for known in keys if known.rpartition(".")[0] == section]

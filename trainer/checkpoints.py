@@ -33,13 +33,19 @@ class Checkpoints:
         if step is None:
             return None
         wanted = by_name(abstract)
-        items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted), data=ocp.args.JsonRestore())
         try:
+            stored = ocp.StandardCheckpointHandler().metadata(self.manager.directory / str(step) / "state").tree
+            # Checked first, so that a missing or extra weight is named.
+            for name in sorted(wanted.keys() | stored.keys()):
+                was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
+                if was != now:
+                    raise ValueError(f"{name} is {was} there and {now} in this model")
+            items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted), data=ocp.args.JsonRestore())
             restored = self.manager.restore(step, args=items)
         except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
             raise UserError(
-                f"The checkpoint {self.folder / str(step)} is damaged, or does not hold this model's weights: "
-                f"{' '.join(str(error).split()):.200}\nMove it out of {self.folder} to resume from the one before."
+                f"The checkpoint {self.folder / str(step)} cannot be restored: {' '.join(str(error).split()):.200}\n"
+                f"Move it out of {self.folder} to resume from the one before."
             ) from None
         state = jax.tree.unflatten(jax.tree.structure(abstract), [restored.state[name] for name in wanted])
         return state, restored.data

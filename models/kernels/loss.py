@@ -43,7 +43,7 @@ def _chunked(hidden: Array, output: Array, targets: Array, real: Array, platform
 def _forward(
     hidden: Array, output: Array, targets: Array, real: Array, platform: str
 ) -> tuple[Array, tuple[Array, Array]]:
-    def add_chunk(d_output: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(d_output: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         loss, d_logits = _chunk_loss(chunk[0], output, *chunk[1:])
         d_hidden = contract("tv,dv->td", d_logits, output).astype(hidden.dtype)
         return d_output + sum_outer_products(chunk[0], d_logits, platform), (loss, d_hidden)

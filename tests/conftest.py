@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def executable():
+    return str(Path(sys.executable).parent / "llmtrain")
+
+
+@pytest.fixture(scope="session")
+def llmtrain(executable):
+    """Runs the installed command in a process of its own, on CPUs and without the network."""
+
+    def run(*arguments, code=0, **environment):
+        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", **environment}
+        result = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
+        assert result.returncode == code, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def read_metrics():
+    return lambda folder: [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,144 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import naive
+import numpy as np
+import pytest
+from helpers import assert_close, normal, random_batch, temporary_bytes, value_and_grads
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmtrain.models.kernels.attention import attention
+from llmtrain.models.kernels.grouped_matmul import grouped_matmul
+from llmtrain.models.kernels.loss import cross_entropy_sum
+from llmtrain.models.kernels.matmul import matmul
+from llmtrain.models.moe import routed_experts
+
+# "gpu" selects the code that accelerators run; here it runs on the CPU.
+BOTH_PATHS = pytest.mark.parametrize("platform", ["cpu", "gpu"])
+PRECISIONS = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+
+
+def in_precision(dtype, function):
+    return lambda x, *rest: function(x.astype(dtype), *rest).astype("float32")
+
+
+@BOTH_PATHS
+@PRECISIONS
+@pytest.mark.parametrize("shapes", [((2, 5, 8), (8, 12)), ((1, 1, 12), (12, 8)), ((7, 1), (1, 3))])
+def test_matmul(platform, dtype, tolerance, shapes):
+    ours = in_precision(dtype, partial(matmul, platform=platform))
+    assert_close(value_and_grads(ours, *normal(*shapes)), value_and_grads(jnp.matmul, *normal(*shapes)), tolerance)
+
+
+@PRECISIONS
+@pytest.mark.parametrize(
+    ("documents", "heads", "kv_heads", "value_dim", "block"),
+    [
+        ([[32], [32]], 4, 2, 8, 8),
+        ([[5, 20, 12], [30]], 4, 1, 8, 8),  # a length that the block does not divide, and padding
+        ([[17, 15], [16, 16]], 2, 2, 12, 8),  # early key blocks are skipped; MLA's unequal sizes
+        ([[3, 4]], 1, 1, 8, 64),
+    ],
+)
+def test_attention(dtype, tolerance, documents, heads, kv_heads, value_dim, block):
+    batch, length = len(documents), sum(documents[0])
+    positions = random_batch(documents, length).positions
+    inputs = normal((batch, length, heads, 8), (batch, length, kv_heads, 8), (batch, length, kv_heads, value_dim))
+
+    def ours(*qkv):
+        return attention(*(x.astype(dtype) for x in qkv), positions, 0.3, block, "cpu").astype("float32")
+
+    expected = value_and_grads(partial(naive.attention, positions=positions, scale=0.3), *inputs)
+    assert_close(value_and_grads(ours, *inputs), expected, tolerance)
+
+
+_packed_attention = jax.jit(partial(attention, scale=2.0, block=8, platform="cpu"))
+
+
+@given(st.lists(st.sets(st.integers(1, 39)), min_size=2, max_size=2))
+def test_attention_over_any_packing(cuts):
+    positions = random_batch([np.diff([0, *sorted(row), 40]) for row in cuts], 40).positions
+    q, k, v = normal((2, 40, 2, 4), (2, 40, 1, 4), (2, 40, 1, 4))
+    assert_close(_packed_attention(q, k, v, positions), naive.attention(q, k, v, positions, 2.0), 1e-5)
+
+
+def test_attention_memory_is_linear_in_length():
+    def needs(length):
+        x = jax.ShapeDtypeStruct((1, length, 1, 16), "float32")
+        return temporary_bytes(lambda *qkv: attention(*qkv, jnp.arange(length)[None], 1.0, 128, "cpu"), x, x, x)
+
+    assert needs(16384) < 4.2 * needs(4096) < 4096 * 4096
+
+
+@BOTH_PATHS
+@PRECISIONS
+@pytest.mark.parametrize("chunk", [1, 7, 100])
+def test_loss(platform, dtype, tolerance, chunk):
+    batch = random_batch([[4, 7], [3], []], 11)
+    inputs = normal((3, 11, 8), (8, 258))
+
+    def ours(hidden, output):
+        return cross_entropy_sum(hidden.astype(dtype), output.astype(dtype), batch.targets, batch.real, chunk, platform)
+
+    expected = value_and_grads(partial(naive.cross_entropy_sum, targets=batch.targets, real=batch.real), *inputs)
+    assert_close(value_and_grads(ours, *inputs), expected, tolerance)
+    assert_close(jax.jit(ours)(*inputs), expected[0], tolerance)
+
+
+def test_loss_never_holds_all_logits():
+    targets = np.zeros(8192, np.int32)
+    shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8192, 16), (16, 4096)))
+    needs = temporary_bytes(lambda *inputs: cross_entropy_sum(*inputs, targets, targets == 0, 128, "cpu"), *shapes)
+    assert needs < 8192 * 4096 * 4 / 16
+
+
+@BOTH_PATHS
+@PRECISIONS
+@pytest.mark.parametrize(
+    "experts",
+    [
+        np.repeat([[0], [2]], 8, axis=0),  # loads of 8, 0, 8, 0
+        np.full((40, 1), 3),
+        np.argsort(np.random.default_rng(0).random((37, 4)))[:, :2],
+        np.array([[1, 0], [4, 4], [3, 1], [4, 4]]),  # 4 marks padding
+    ],
+    ids=["gaps", "all-to-one", "top-2", "padding"],
+)
+def test_routed_experts(platform, dtype, tolerance, experts):
+    inputs = normal((len(experts), 8), experts.shape, (4, 8, 2, 6), (4, 6, 8))
+    ours = in_precision(dtype, lambda x, *rest: routed_experts(x, experts, *rest, tile=8, platform=platform))
+    expected = value_and_grads(lambda x, *rest: naive.routed_experts(x, experts, *rest), *inputs)
+    assert_close(value_and_grads(ours, *inputs), expected, tolerance)
+
+
+_grouped = jax.jit(partial(grouped_matmul, tile=4, platform="cpu"))
+
+
+@given(st.lists(st.integers(0, 30), min_size=5, max_size=5))
+def test_grouped_matmul_for_any_group_sizes(cuts):
+    ends = sorted(cuts)
+    rows, weights = normal((30, 3), (5, 3, 2))
+    expected = np.zeros((30, 2))
+    for weight, start, stop in zip(weights, [0, *ends], ends, strict=False):
+        expected[start:stop] = rows[start:stop] @ weight
+    assert_close(_grouped(rows, weights, np.diff([0, *ends])), expected, 1e-5)
+
+
+def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):
+    from llmtrain.models.kernels import grouped_matmul as module
+
+    multiplied, contract = [], module.contract
+
+    def counting(equation, left, right):
+        jax.debug.callback(lambda: multiplied.append(len(left)))
+        return contract(equation, left, right)
+
+    monkeypatch.setattr(module, "contract", counting)
+    for experts in (4, 64):
+        multiplied.clear()
+        sizes = np.random.default_rng(0).multinomial(2048, np.ones(experts) / experts)
+        grouped_matmul(jnp.ones((2048, 4)), jnp.ones((experts, 4, 4)), sizes, 128, "cpu").block_until_ready()
+        jax.effects_barrier()
+        assert 2048 <= sum(multiplied) < 2 * 2048

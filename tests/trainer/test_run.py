@@ -1,0 +1,130 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import arguments, plan_for, trainer_for, write_jsonl
+
+from llmtrain.presets.errors import UserError
+from llmtrain.trainer import loop
+from llmtrain.trainer.checkpoints import Checkpoints, by_name
+from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.step import Trainer
+
+TEXTS = [f"row {index} " * (1 + index % 7) for index in range(40)]
+
+
+def opened(*overrides, devices=1):
+    plan = plan_for(*arguments("llama")[2:], "run.dir=run", "train.steps=4", *overrides, devices=devices)
+    return loop.open_run(plan, Trainer(plan.config, plan.layout), RunFolder(plan.config.run.dir))
+
+
+def train(*overrides, stop_at=None, devices=1):
+    with opened(*overrides, devices=devices) as run:
+        return list(run.train(stop_at))
+
+
+def saved_steps():
+    return sorted(int(path.name) for path in Path("run/checkpoints").iterdir())
+
+
+def test_a_crash_resumes_from_the_last_whole_checkpoint_and_logs_each_step_once(read_metrics):
+    unbroken = train("train.steps=6", "checkpoint.every=2", "checkpoint.keep=2")
+    assert saved_steps() == [4, 6]
+    Path("run/checkpoints/6").rename("run/checkpoints/6.orbax-checkpoint-tmp")  # killed while saving
+    Path("run/checkpoints/6.orbax-checkpoint-tmp/commit_success.txt").unlink()
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    assert [metrics["step"] for metrics in train("train.steps=6")] == [5, 6]
+    assert [(line["step"], line["loss"]) for line in read_metrics("run")] == [(m["step"], m["loss"]) for m in unbroken]
+    assert saved_steps() == [4, 6]
+
+
+def test_a_run_resumes_on_another_mesh():
+    unbroken = train("run.dir=other", "train.dtype=float32")
+    moved = train("train.dtype=float32", stop_at=2, devices=8) + train(devices=1)
+    assert [m["loss"] for m in moved] == pytest.approx([m["loss"] for m in unbroken], rel=1e-5)
+
+
+def test_epochs_end_the_run_with_every_token_trained_and_a_checkpoint():
+    path = write_jsonl("a.jsonl", TEXTS)
+    steps = train(f"data.path={path}", f"data.eval_path={path}", "data.epochs=2", "train.steps=1000")
+    assert sum(metrics["tokens"] for metrics in steps) == 2 * sum(len(text) + 1 for text in TEXTS)
+    assert saved_steps() == [len(steps)]
+    assert "eval_loss" in steps[-1]
+    assert train("train.steps=1000") == []
+
+
+def test_a_different_run_is_refused_and_the_folder_is_left_alone():
+    path = write_jsonl("a.jsonl", TEXTS)
+    train(f"data.path={path}", stop_at=1)
+    before = Path("run/run.json").read_text()
+    for change in ("model.layers=3", "run.seed=1", "train.batch_size=4", "data.path=synthetic"):
+        with pytest.raises(UserError, match=f"{change.split('=')[0]}: was .*, now "):
+            train(change)
+    write_jsonl(path, [*TEXTS[:-1], TEXTS[-1].upper()])
+    with pytest.raises(UserError, match=r"data\.path: was a\.jsonl"):
+        train()
+    assert Path("run/run.json").read_text() == before
+
+    shutil.move(write_jsonl(path, TEXTS), Path("run"))
+    with opened("data.path=run/a.jsonl", "optimizer.learning_rate=0.5") as run:
+        assert run.step == 1
+        assert "optimizer.learning_rate: was 0.0076, now 0.5" in run.changes
+
+
+def test_two_jobs_cannot_write_one_folder():
+    with RunFolder("run").locked(), pytest.raises(UserError, match="Another job"):
+        train()
+
+
+def test_a_folder_from_another_tool_or_a_later_release_is_refused():
+    Path("run/checkpoints/1").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"no run\.json"):
+        train()
+    Path("run/run.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(UserError, match="Upgrade"):
+        train()
+
+
+def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
+    with pytest.raises(UserError, match="not finite for 10 steps"):
+        train("optimizer.learning_rate=1e30", "train.steps=50", "optimizer.warmup_steps=0")
+    assert read_metrics("run")[-1]["grad_norm"] is None
+
+
+def test_a_read_error_saves_before_it_stops():
+    path = write_jsonl("a.jsonl", TEXTS)
+    with pytest.raises(UserError, match="changed while"), opened(f"data.path={path}", "train.steps=1000") as run:
+        for _ in run.train(None):
+            write_jsonl(path, TEXTS[:1])
+    assert saved_steps() == [run.step]
+
+
+def test_mfu_is_logged_where_the_peak_is_known(monkeypatch):
+    monkeypatch.setattr(loop, "peak_flops", lambda kind: 1e12)
+    (metrics,) = train("train.steps=1", devices=2)
+    assert metrics["mfu"] == pytest.approx(8 * 24 * 163_200 / metrics["step_seconds"] / 2e12)
+
+
+def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight(tmp_path):
+    trainer = trainer_for("deepseek")
+    rng = np.random.default_rng(0)
+    state = jax.tree.map(
+        lambda x: jax.device_put(rng.normal(size=x.shape).astype(x.dtype), x.sharding), trainer.abstract_state
+    )
+    checkpoints = Checkpoints(tmp_path / "saved", keep=1)
+    checkpoints.save(1, state, {"0": [1, 2, 3, 4]})
+    checkpoints.close()
+    restored, position = checkpoints.restore(trainer.abstract_state)
+    jax.tree.map(np.testing.assert_array_equal, restored, state)
+    assert position == {"0": [1, 2, 3, 4]}
+    assert {"step", "router.moe_layers.mlp.router.bias", "optimizer.adam.mu.embedding"} < set(by_name(state))
+
+    for other, message in {"model.tie_embeddings=true": "absent in this", "model.layers=4": r"\(2, .* there"}.items():
+        with pytest.raises(UserError, match=message):
+            checkpoints.restore(trainer_for("deepseek", other).abstract_state)
+    with pytest.raises(UserError, match="absent there"):
+        checkpoints.restore(trainer.abstract_state._replace(router=trainer.abstract_state.params | state.router))

@@ -1,0 +1,140 @@
+import jax
+import naive
+import numpy as np
+import pytest
+from helpers import assert_close, random_batch, random_weights, trainer_for
+
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.packing import pack, validation_batches
+from llmtrain.data.readers import MemoryReader
+from llmtrain.data.tokenizer import ByteTokenizer
+from llmtrain.models import compute
+from llmtrain.presets.errors import UserError
+
+RAGGED = random_batch([[24], [5, 9, 10], [1], [], [12, 3], [2] * 12, [23], [7, 7]], 24)
+
+
+def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):
+    params, router = random_weights(trainer)
+
+    def objective(params):
+        loss, balance, loads = naive.losses(params | router, batch, trainer.config.model)
+        return loss + balance, (loss, balance, loads)
+
+    expected_grads, (expected_loss, balance, loads) = jax.jit(jax.grad(objective, has_aux=True))(params)
+    grads, loss, stats = jax.jit(trainer.gradients)(params, router, trainer.place(batch))
+    assert_close(loss / batch.real.sum(), expected_loss, loss_tolerance)
+    assert_close(grads, expected_grads, gradient_tolerance)
+    if trainer.config.model.moe:
+        assert balance > 0
+        assert_close(stats.balance_loss.sum() / batch.real.sum(), balance, loss_tolerance)
+        np.testing.assert_array_equal(stats.load, loads)
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "overrides"),
+    [
+        ("llama", 1, ""),
+        ("llama", 1, "train.remat=none model.tie_embeddings=true"),
+        ("llama", 8, "train.remat=full train.scan_layers=false"),
+        ("deepseek", 1, ""),
+        ("deepseek", 1, "model.moe.dense_layers=0 model.moe.shared_experts=0 model.mla=null model.moe.top_groups=4"),
+        ("deepseek", 4, "train.remat=full train.grad_accum=2"),
+    ],
+)
+def test_loss_and_gradients_match_the_naive_model(family, devices, overrides, monkeypatch):
+    monkeypatch.setattr(compute, "CPU_TILES", compute.Tiles(attention=8, loss=20, experts=16))
+    assert_matches_naive(trainer_for(family, *overrides.split(), devices=devices), RAGGED)
+
+
+def test_bfloat16_is_near_the_naive_model():
+    assert_matches_naive(trainer_for("llama", "train.dtype=bfloat16"), RAGGED, 1e-3, 5e-2)
+
+
+def test_microbatches_of_1_100_and_0_tokens_give_the_gradient_of_one_batch():
+    trainer = trainer_for("llama", "train.batch_size=3", "train.seq_len=100", "train.grad_accum=3")
+    assert_matches_naive(trainer, random_batch([[1], [100], []], 100))
+
+
+def test_steps_follow_adamw_written_by_hand():
+    settings = "train.steps=3 optimizer.warmup_steps=1 optimizer.learning_rate=0.01 optimizer.eps=1e-4"
+    trainer = trainer_for("llama", *settings.split(), "optimizer.clip_norm=0.5")
+    state, step = trainer.new_state(), trainer.compile_step()
+    params = {name: np.array(value, np.float64) for name, value in state.params.items()}
+    first, second = dict.fromkeys(params, 0), dict.fromkeys(params, 0)
+    gradient = jax.jit(jax.grad(lambda params: naive.losses(params, RAGGED, trainer.config.model)[0]))
+    for count, rate in enumerate([0.01, 0.0055, 0.001], 1):
+        grads = gradient(params)
+        norm = np.sqrt(sum(np.square(grad).sum() for grad in grads.values()))
+        assert norm > 0.5
+        for name, grad in grads.items():
+            grad = np.array(grad) * 0.5 / norm
+            first[name], second[name] = 0.9 * first[name] + 0.1 * grad, 0.95 * second[name] + 0.05 * grad**2
+            update = first[name] / (1 - 0.9**count) / (np.sqrt(second[name] / (1 - 0.95**count)) + 1e-4)
+            params[name] = params[name] - rate * (update + (0 if "norm" in name else 0.1 * params[name]))
+        state, metrics = step(state, trainer.place(RAGGED))
+        assert_close((metrics["grad_norm"], metrics["learning_rate"]), (norm, rate), 1e-5)
+    assert_close(state.params, params, 1e-5)
+
+
+def test_router_bias_moves_once_a_step_by_the_global_load():
+    trainer = trainer_for("deepseek", "train.grad_accum=2", devices=2)
+    state = trainer.new_state()
+    loads = jax.jit(lambda weights: naive.losses(weights, RAGGED, trainer.config.model)[2])(state.params | state.router)
+    state, _ = trainer.compile_step()(state, trainer.place(RAGGED))
+    expected = 1e-3 * np.sign(loads.mean(-1, keepdims=True) - loads)
+    assert {-1, 1} <= set(np.sign(expected).ravel())
+    assert_close(state.router, {"moe_layers.mlp.router.bias": expected}, 1e-6)
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    trainer = trainer_for("llama")
+    state = trainer.new_state()
+    state.params["embedding"] = state.params["embedding"].at[RAGGED.inputs[0, 0]].set(np.inf)
+    before = jax.tree.map(np.array, state[1:])
+    state, metrics = trainer.compile_step()(state, trainer.place(RAGGED))
+    assert metrics["skipped"] and state.step == 1
+    jax.tree.map(np.testing.assert_array_equal, state[1:], before)
+
+
+def test_weights_and_moments_are_sharded_and_start_the_same_on_any_mesh():
+    alone, sharded = (trainer_for("llama", devices=devices).new_state() for devices in (1, 4))
+    jax.tree.map(np.testing.assert_array_equal, alone, sharded)
+    adam = sharded.optimizer["adam"]
+    for tree in (sharded.params, adam.mu, adam.nu):
+        assert tree["dense_layers.mlp.up.weight"].addressable_shards[0].data.shape == (2, 8, 48)
+        assert tree["embedding"].addressable_shards[0].data.shape == (320, 8)
+
+
+def test_a_dimension_that_does_not_divide_is_refused_by_name():
+    with pytest.raises(UserError, match=r"attention\.key\.weight has 32 along embed/fsdp.* 3 shards"):
+        trainer_for("llama", devices=3)
+
+
+@pytest.mark.parametrize(("batch_size", "hosts"), [(1, 1), (4, 1), (64, 1), (4, 4), (64, 4)])
+def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batch_size, hosts):
+    texts = ["a", "five rows", "of which one is longer than a whole sequence of tokens", "", "and the last one"]
+    trainer = trainer_for("llama", f"train.batch_size={batch_size}")
+    params, router = random_weights(trainer)
+    corpus = Corpus((MemoryReader("five", texts),))
+    by_host = [
+        validation_batches(corpus, ByteTokenizer(), trainer.config.train, rows)
+        for rows in np.split(np.arange(batch_size), hosts)
+    ]
+    batches = [jax.tree.map(lambda *parts: np.concatenate(parts), *step) for step in zip(*by_host, strict=True)]
+    state = trainer.abstract_state._replace(params=params, router=router)
+
+    documents = [np.array([256, *text.encode(), 257]) for text in texts]
+    alone = pack([[ids[start : start + 25]] for ids in documents for start in range(0, len(ids) - 1, 24)], 24)
+    assert sum(batch.real.sum() for batch in batches) == sum(len(text) + 1 for text in texts)
+    assert_close(trainer.validation_loss(state, batches), naive.losses(params, alone, trainer.config.model)[0], 1e-6)
+
+
+@pytest.mark.parametrize(("target", "path"), [("cuda", "gpu"), ("tpu", "tpu")])
+def test_the_step_lowers_for_accelerators_without_cpu_workarounds(target, path):
+    trainer = trainer_for("deepseek", "train.dtype=bfloat16", devices=2)
+    trainer.compute = compute.Compute(**vars(trainer.compute) | {"platform": path})
+    traced = jax.jit(trainer.gradients).trace(*random_weights(trainer), RAGGED)
+    program = traced.lower(lowering_platforms=(target,)).as_text()
+    assert "dot_general" in program
+    assert "LayoutConstraint" not in program and "ui16" not in program
