@@ -7,7 +7,7 @@ from llmtrain.cli.inspect_data import inspect_data
 from llmtrain.cli.output import short_errors
 from llmtrain.cli.shard_plan import shard_plan
 from llmtrain.cli.train import train
-from llmtrain.presets.resolve import shipped_presets
+from llmtrain.presets.preset_file import shipped_presets
 
 PRESETS = (
     f"Model presets: {', '.join(shipped_presets('models'))}\n\nMesh presets: {', '.join(shipped_presets('meshes'))}"

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,7 @@ from rich.console import Console
 from llmtrain.cli.options import DryRun, Hosts, Json, Presets, print_config, show_plan
 from llmtrain.cli.output import make_console, make_table, printable
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.sharding import cut_into_blocks
+from llmtrain.data.lanes import LaneSource
 from llmtrain.data.survey import measure_throughput, survey
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
@@ -35,7 +36,9 @@ def inspect_data(
 ) -> None:
     """Show what a data set holds, and how it would be read."""
     console = make_console(stderr=as_json or dump)
-    plan = show_plan(console, presets, _with_path_as_override(arguments or []), devices=hosts, hosts=hosts)
+    plan = show_plan(
+        console, presets, _with_path_as_override(arguments or []), devices=None, hosts=hosts, imagined=True
+    )
     if dry_run:
         return print_config(console, plan)
     if plan.corpus is None:
@@ -46,7 +49,7 @@ def inspect_data(
     train = plan.config.train
     report = {"format": plan.corpus.format, "files": len(plan.corpus.files), "rows": plan.corpus.rows}
     report |= asdict(found := survey(plan.corpus, plan.tokenizer))
-    report["steps_per_epoch"] = -(-found.estimated_tokens // (train.batch_size * train.seq_len))
+    report["full_steps_per_epoch"] = -(-found.estimated_tokens // (train.rows * train.seq_len))
     if throughput:
         report |= _time_first_host(plan)
     if as_json:
@@ -67,21 +70,23 @@ def _with_path_as_override(arguments: list[str]) -> list[str]:
     return [*overrides, f"data.path={json.dumps(paths, ensure_ascii=False)}"] if paths else overrides
 
 
+def _rows_of(host: int, plan: Plan) -> range:
+    rows = plan.config.train.rows // plan.hosts
+    return range(host * rows, (host + 1) * rows)
+
+
 def _dump(plan: Plan, corpus: Corpus) -> None:
-    for host, share in enumerate(plan.reads()):
-        for index, start, stop in cut_into_blocks(share, corpus.block_rows):
-            file = corpus.files[index]
-            for row, text in enumerate(file.read(start, stop), start):
-                print(json.dumps({"host": host, "file": file.name, "row": row, "text": text}))
+    source = LaneSource(plan.config, corpus, plan.tokenizer)
+    for host in range(plan.hosts):
+        for lane in _rows_of(host, plan):
+            for row in chain.from_iterable(source.read_blocks(lane, epoch=0)):
+                print(json.dumps({"host": host, "file": row.file, "row": row.number, "text": row.text}))
 
 
 def _time_first_host(plan: Plan) -> dict[str, float]:
-    if fault := plan.batch_fault():
-        raise UserError(fault)
     from llmtrain.data.loader import training_batches
 
-    host_rows = range(plan.config.train.batch_size // plan.hosts)
-    with closing(training_batches(plan.config, plan.corpus, plan.tokenizer, host_rows)) as batches:
+    with closing(training_batches(plan.config, plan.corpus, plan.tokenizer, _rows_of(0, plan))) as batches:
         return measure_throughput(batches)
 
 

@@ -19,7 +19,7 @@ MEMORY_ADVICE = "Raise train.grad_accum, set train.remat=full, use more devices,
 def make_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = max(console.width, 120)
+        console.width = max(console.width, 160)
     return console
 
 
@@ -31,6 +31,10 @@ def say(console: Console, message: str, style: str = "") -> None:
 def printable(text: str) -> str:
     """Spells out control characters, which a terminal would obey."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def make_table(title: str, *columns: str) -> Table:

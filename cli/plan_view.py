@@ -1,15 +1,13 @@
-"""Shows a plan: the mesh, each host's rows, and the weights."""
+"""Shows a plan: each host's rows, and the job."""
 
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import filesize
 from rich.console import Console
 
-from llmtrain.cli.output import make_table, printable, say
+from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.data.sharding import compute_file_sharding
-from llmtrain.presets.layout import Layout
 from llmtrain.trainer.plan import Plan
 
 if TYPE_CHECKING:
@@ -40,17 +38,7 @@ def host_reads(plan: Plan, files: int | None = None) -> list[dict[str, Any]]:
     ]
 
 
-def print_plan(console: Console, plan: Plan, hardware: str, files: int | None = None) -> None:
-    layout = plan.layout
-    mesh = make_table(f"Mesh: {hardware}", "axis", "size", "shards")
-    for axis, size in layout.mesh:
-        mesh.add_row(
-            printable(axis),
-            str(size),
-            printable(", ".join(dict.fromkeys(name for name, axes in layout.rules if axis in axes))),
-        )
-    console.print(mesh)
-
+def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
     if files:
         source = f"{plural(files, 'file')} of equal size"
     elif plan.corpus:
@@ -76,43 +64,8 @@ def print_plan(console: Console, plan: Plan, hardware: str, files: int | None = 
         say(console, note, "yellow")
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-
-
-def describe_tensors(layout: Layout, variables: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": name,
-            "shape": variable.shape,
-            "logical": variable.logical,
-            "spec": layout.spec(variable.logical),
-            "shard_shape": layout.shard_shape(name, variable.shape, variable.logical),
-        }
-        for name, variable in variables.items()
-    ]
-
-
-def print_tensors(console: Console, tensors: list[dict[str, Any]]) -> None:
-    table = make_table("Weights", "name", "shape", "logical/mesh axes", "shard", "on a device")
-    for tensor in tensors:
-        axes = [
-            f"{name or '_'}{'/' if axes else ''}{'+'.join(axes)}"
-            for name, axes in zip(tensor["logical"], tensor["spec"], strict=True)
-        ]
-        shape, shard = ("x".join(map(str, tensor[key])) for key in ("shape", "shard_shape"))
-        table.add_row(
-            tensor["name"],
-            shape,
-            printable(" ".join(axes)),
-            shard,
-            filesize.decimal(4 * math.prod(tensor["shard_shape"])),
-        )
-    console.print(table)
 
 
 def print_job(console: Console, trainer: "Trainer") -> None:

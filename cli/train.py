@@ -1,11 +1,20 @@
 """llmtrain train"""
 
-import shlex
+from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from llmtrain.cli.options import Devices, DryRun, Overrides, Presets, build_trainer, print_config, show_plan
+from llmtrain.cli.options import (
+    Devices,
+    DryRun,
+    Overrides,
+    Presets,
+    build_trainer,
+    command_line,
+    print_config,
+    show_plan,
+)
 from llmtrain.cli.output import make_console, say
 from llmtrain.trainer.run_folder import RunFolder
 
@@ -29,25 +38,24 @@ def train(
     if dry_run:
         print_config(console, plan)
         if config.run.dir:
-            RunFolder(config.run.dir).check_resume(config.model_dump(mode="json"), plan.identity())
+            RunFolder(config.run.dir).check_resume(plan.record())
         return
 
     from llmtrain.cli.progress import show_training
     from llmtrain.trainer.loop import open_run
 
     folder = RunFolder(config.run.dir) if config.run.dir else RunFolder.new(config.model.name)
-    resume = ["llmtrain", "train", *(word for preset in presets or () for word in ("--preset", preset))]
-    resume += ["--devices", str(devices)] if devices else []
-    resume += [*(item for item in overrides or () if not item.startswith("run.dir=")), f"run.dir={folder.path}"]
-    with open_run(plan, trainer, folder) as run:
+    resume = command_line(presets, overrides, devices, f"run.dir={folder.path}")
+    with open_run(trainer, folder) as run:
         say(console, f"Run folder: {folder.path}" + (f", resuming after step {run.step:,}" if run.step else ""))
         for change in run.changes:
             say(console, f"Changed {change}", "yellow")
         if not config.run.dir:
-            say(console, f"Resume with: {shlex.join(resume)}")
+            say(console, f"Resume with: {resume}")
         if not plan.validation:
             say(console, "Set data.eval_path to get a validation loss.", "dim")
-        show_training(console, run.train(stop_at), run.step, config.train.steps)
+        with closing(run.train(stop_at)) as steps:
+            show_training(console, steps, run.step, config.train.steps)
 
     saved = f"Checkpoint: {folder.checkpoints / str(run.step)}"
     if run.step >= config.train.steps:
@@ -55,5 +63,5 @@ def train(
     elif run.data_ended:
         say(console, f"Finished at step {run.step:,}, where data.epochs={config.data.epochs} ends. {saved}", "green")
     else:
-        say(console, f"Stopped at step {run.step:,}. {saved}\nResume with: {shlex.join(resume)}", "yellow")
+        say(console, f"Stopped at step {run.step:,}. {saved}\nResume with: {resume}", "yellow")
         raise typer.Exit(128 + run.stop_signal if run.stop_signal else 0)

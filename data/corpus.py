@@ -1,7 +1,8 @@
 """Finds and opens the files of a data set."""
 
 import glob
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from llmtrain.data.readers import READERS, MemoryReader, Reader
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
+
+NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\..*)?|.*\.md|dataset_infos?\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,28 +48,30 @@ class Corpus:
 def find_files(patterns: str | Sequence[str]) -> list[Path]:
     """Expands files, folders and globs, each in sorted order. A file that is named twice counts once."""
     files = [file for pattern in ([patterns] if isinstance(patterns, str) else patterns) for file in _expand(pattern)]
-    return list(dict.fromkeys(files))
+    return list({file.resolve(): file for file in files}.values())
 
 
 def _expand(pattern: str) -> list[Path]:
     path = local_path(pattern)
-    if path.is_dir():
-        files = [
-            file
-            for file in path.rglob("*")
-            # In a folder, .json files and names that start with . or _ are metadata.
-            if file.suffix.lower() in READERS.keys() - {".json"}
-            and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
-        ]
-        if len(suffixes := sorted({file.suffix.lower() for file in files})) > 1:
-            raise UserError(f"{path} holds {' and '.join(suffixes)} files. Pick with a glob: {path}/*{suffixes[0]}")
-    else:
-        files = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    if not (files := sorted(file for file in files if file.is_file())):
+    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = {file for match in matches for file in (_data_in(match) if match.is_dir() else [match]) if file.is_file()}
+    if not files:
         raise UserError(
             f"No data file at {pattern}. Give a file, a glob, or a folder of .parquet, .jsonl or .txt files."
         )
-    return files
+    if len(suffixes := sorted({file.suffix.lower() for file in files})) > 1 and path.is_dir():
+        kinds = " and ".join(suffix or "extensionless" for suffix in suffixes)
+        example = next((suffix for suffix in READERS if suffix in suffixes), ".jsonl")
+        raise UserError(f"{path} holds {kinds} files. Pick with a glob, such as {path}/*{example}")
+    return sorted(files)
+
+
+def _data_in(folder: Path) -> Iterator[Path]:
+    if (folder / "run.json").exists():  # a run folder, with metrics that look like data
+        return
+    for path in folder.iterdir():
+        if not NOT_DATA.fullmatch(path.name):
+            yield from _data_in(path) if path.is_dir() else [path]
 
 
 def open_corpus(paths: Sequence[Path], column: str) -> Corpus:

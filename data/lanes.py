@@ -4,15 +4,15 @@ Lanes know nothing of each other or of hosts, so the batches are the same howeve
 """
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.sharding import Read, cut_into_blocks
+from llmtrain.data.sharding import compute_file_sharding, cut_into_blocks
 from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.presets.schema import Config
 
 Position = tuple[int, ...]
 Item = TypeVar("Item")
@@ -36,15 +36,28 @@ def _shuffled(items: list[Item], *seed: int) -> list[Item]:
     return [items[index] for index in _random(*seed).permutation(len(items))] if len(items) > 1 else items
 
 
-@dataclass(frozen=True)
+class Row(NamedTuple):
+    file: str
+    number: int
+    text: str
+
+
 class LaneSource:
     """What all lanes have in common."""
 
-    corpus: Corpus
-    tokenizer: Tokenizer
-    shares: Sequence[Sequence[Read]]
-    seed: int
-    epochs: int | None
+    def __init__(self, config: Config, corpus: Corpus, tokenizer: Tokenizer) -> None:
+        self.corpus, self.tokenizer, self.seed, self.epochs = corpus, tokenizer, config.run.seed, config.data.epochs
+        self.shares = compute_file_sharding(corpus.row_counts, config.train.rows)
+
+    def read_blocks(self, lane: int, epoch: int, first_block: int = 0) -> Iterator[list[Row]]:
+        """A lane's rows for an epoch, in training order."""
+        # Moving on by one share each epoch keeps shares of short rows from being repeated more often than others.
+        share = (lane + epoch) % len(self.shares)
+        blocks = _shuffled(cut_into_blocks(self.shares[share], self.corpus.block_rows), self.seed, epoch, share)
+        for block, (index, start, stop) in enumerate(blocks[first_block:], first_block):
+            file = self.corpus.files[index]
+            rows = [Row(file.name, number, text) for number, text in enumerate(file.read(start, stop), start)]
+            yield _shuffled(rows, self.seed, epoch, share, block)
 
 
 class TextLane:
@@ -85,17 +98,11 @@ class TextLane:
     def _read_from(
         self, first_epoch: int, first_block: int, first_row: int, token: int
     ) -> Iterator[tuple[Position, np.ndarray]]:
-        source = self.source
-        for epoch in range(first_epoch, source.epochs or sys.maxsize):
-            # Moving on by one share each epoch keeps shares of short rows from being repeated more often than others.
-            share = (self.index + epoch) % len(source.shares)
-            blocks = cut_into_blocks(source.shares[share], source.corpus.block_rows)
-            blocks = _shuffled(blocks, source.seed, epoch, share)
-            for block, (file, start, stop) in enumerate(blocks[first_block:], first_block):
-                texts = _shuffled(source.corpus.files[file].read(start, stop), source.seed, epoch, share, block)
-                for chunk in range(first_row, len(texts), TOKENIZE_ROWS):
-                    documents = source.tokenizer.documents(texts[chunk : chunk + TOKENIZE_ROWS])
-                    for row, document in enumerate(documents, chunk):
+        for epoch in range(first_epoch, self.source.epochs or sys.maxsize):
+            for block, rows in enumerate(self.source.read_blocks(self.index, epoch, first_block), first_block):
+                for chunk in range(first_row, len(rows), TOKENIZE_ROWS):
+                    texts = [row.text for row in rows[chunk : chunk + TOKENIZE_ROWS]]
+                    for row, document in enumerate(self.source.tokenizer.documents(texts), chunk):
                         yield (epoch, block, row, token), document[token:]
                         token = 0
                 first_row = 0

@@ -9,7 +9,6 @@ import grain
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.lanes import Lane, LaneSource, Position, RandomLane, TextLane
 from llmtrain.data.packing import Batch, pack
-from llmtrain.data.sharding import compute_file_sharding
 from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.presets.schema import Config
 
@@ -59,7 +58,6 @@ def training_batches(
     if corpus is None:
         open_lane = partial(RandomLane, config.model.vocab_size or tokenizer.vocab_size, config.run.seed)
     else:
-        shares = compute_file_sharding(corpus.row_counts, config.train.batch_size)
-        open_lane = partial(TextLane, LaneSource(corpus, tokenizer, shares, config.run.seed, config.data.epochs))
+        open_lane = partial(TextLane, LaneSource(config, corpus, tokenizer))
     batches = _LaneDataset(open_lane, host_rows, config.train.seq_len).map(place)
     return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=PREFETCHED_BATCHES))

@@ -50,7 +50,7 @@ def validation_batches(
     A document is cut at multiples of `seq_len` from its own start, never to fill a row. The context of each token,
     and so the loss, is then the same for any batch size and number of hosts.
     """
-    length, batch_size = train.seq_len, train.batch_size
+    length, batch_size = train.seq_len, train.rows
 
     def fill_rows() -> Iterator[list[np.ndarray]]:
         row: list[np.ndarray] = []

@@ -35,6 +35,22 @@ class MemoryReader:
         return list(self.texts[start:stop])
 
 
+class _FileVersion:
+    """Row counts and positions hold only for the file as it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.opened = self._now()
+
+    def check(self) -> None:
+        if self._now() != self.opened:
+            raise UserError(f"{self.path} changed while it was being read. Restore it, then run the command again.")
+
+    def _now(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
 class TextReader:
     """One document a line. Blank lines are not rows."""
 
@@ -42,7 +58,7 @@ class TextReader:
 
     def __init__(self, path: Path, column: str) -> None:
         self.path, self.name, self.column = path, str(path), column
-        self.version = self._version()
+        self.version = _FileVersion(path)
         self.offsets = array("q")
         self.text_bytes = self.checksum = offset = 0
         # Every line is parsed now: mending one in mid-run would change the data under the run's checkpoints.
@@ -51,7 +67,9 @@ class TextReader:
                 if not _is_blank(line):
                     try:
                         text = self._text(line).encode() + b"\n"
-                    except UnicodeError:
+                    except UnicodeEncodeError:
+                        raise UserError(f"{path}, line {number} escapes half of a surrogate pair. Remove it.") from None
+                    except UnicodeDecodeError:
                         raise UserError(f"{path}, line {number} is not valid UTF-8. Save the file as UTF-8.") from None
                     except ValueError as error:
                         raise UserError(f"{path}, line {number} {error}") from None
@@ -62,15 +80,10 @@ class TextReader:
         self.rows = len(self.offsets)
 
     def read(self, start: int, stop: int) -> list[str]:
-        if self._version() != self.version:
-            raise UserError(f"{self.name} changed while it was being read. Restore it, then run the command again.")
+        self.version.check()
         with self._open() as file:
             file.seek(self.offsets[start])
             return [self._text(line) for line in islice(filterfalse(_is_blank, file), stop - start)]
-
-    def _version(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
 
     def _open(self) -> TextIO:
         # Latin-1 maps bytes to characters one to one, so lines of any ending can be measured before they are decoded.
@@ -109,6 +122,7 @@ class ParquetReader:
 
     def __init__(self, path: Path, column: str) -> None:
         self.name, self.column = str(path), column
+        self.version = _FileVersion(path)
         with self._open() as file:
             schema, metadata = file.schema_arrow, file.metadata
         if column not in schema.names:
@@ -124,6 +138,7 @@ class ParquetReader:
             self.checksum = zlib.crc32(raw.read())
 
     def read(self, start: int, stop: int) -> list[str]:
+        self.version.check()
         texts: list[str] = []
         group = row = 0
         while row + self.group_rows[group] <= start:

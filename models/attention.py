@@ -1,25 +1,37 @@
 """Grouped-query attention (Llama) and multi-head latent attention (DeepSeek)."""
 
-from functools import partial
+import math
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from llmtrain.models.compute import Compute
+from llmtrain.models.context import dealt_order, gather_in_order
 from llmtrain.models.kernels.attention import attention
 from llmtrain.models.layers import Linear, RMSNorm
 from llmtrain.models.rope import Positions, softmax_scale
+from llmtrain.models.sharding import HEADS
 from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import MlaConfig, ModelConfig
 
-# Queries and keys share one name for their heads, so that a device holds the keys that its queries need.
-HEADS = ("activation_batch", None, "activation_heads", None)
-
 
 def _attend(q: Array, k: Array, v: Array, positions: Positions, scale: float, compute: Compute) -> Array:
-    kernel = partial(attention, scale=scale, block=compute.tiles.attention, platform=compute.platform)
-    out = compute.on_shards(kernel, HEADS, (q, HEADS), (k, HEADS), (v, HEADS), (positions.in_document, HEADS[:2]))
+    layout = compute.layout
+    batch, context, heads, _ = spec = layout.spec(HEADS)
+    # With more head shards than key heads, several devices need the same key head.
+    copies = math.lcm(k.shape[2], layout.get_mesh_axes_size(heads)) // k.shape[2]
+    k, v = (jnp.repeat(x, copies, axis=2) if copies > 1 else x for x in (k, v))
+    length, shards = q.shape[1], layout.get_mesh_axes_size(context)
+    block = min(compute.tiles.attention, length // (2 * shards) if context else length)
+
+    def kernel(q: Array, k: Array, v: Array, in_document: Array, in_row: Array) -> Array:
+        k, v = gather_in_order(k, context), gather_in_order(v, context)
+        return attention(q, k, v, in_row - in_document, in_row, scale, block, compute.platform)
+
+    in_row = jnp.broadcast_to(dealt_order(length, shards), q.shape[:2])
+    indices = ((x, (batch, context)) for x in (positions.in_document, in_row))
+    out = compute.on_shards(kernel, spec, (q, spec), (k, spec), (v, spec), *indices)
     return out.reshape(*out.shape[:2], -1)
 
 
@@ -32,16 +44,17 @@ class GroupedQueryAttention(nnx.Module):
         self.heads, self.kv_heads = config.heads, config.key_heads
         self.scale = softmax_scale(config.head_size, config.rope)
         width, size = config.width, config.head_size
-        self.query = Linear(weights, (width, self.heads * size), ("embed", "q_heads"))
-        self.key = Linear(weights, (width, self.kv_heads * size), ("embed", "kv_heads"))
-        self.value = Linear(weights, (width, self.kv_heads * size), ("embed", "kv_heads"))
-        self.out = Linear(weights, (self.heads * size, width), ("heads", "embed"))
+        self.query = Linear(weights, (width, self.heads * size), ("embed_attn", "q_heads"))
+        self.key = Linear(weights, (width, self.kv_heads * size), ("embed_attn", "kv_heads"))
+        self.value = Linear(weights, (width, self.kv_heads * size), ("embed_attn", "kv_heads"))
+        self.out = Linear(weights, (self.heads * size, width), ("heads", "embed_attn"))
 
     def __call__(self, x: Array, positions: Positions, compute: Compute) -> Array:
-        q = positions.rotate(_split_heads(self.query(x, compute), self.heads))
-        k = positions.rotate(_split_heads(self.key(x, compute), self.kv_heads))
-        v = _split_heads(self.value(x, compute), self.kv_heads)
-        return self.out(_attend(q, k, v, positions, self.scale, compute), compute)
+        tokens = compute.layout.spec(HEADS)[:2]
+        q = positions.rotate(_split_heads(self.query(x, compute, tokens), self.heads))
+        k = positions.rotate(_split_heads(self.key(x, compute, tokens), self.kv_heads))
+        v = _split_heads(self.value(x, compute, tokens), self.kv_heads)
+        return self.out(_attend(q, k, v, positions, self.scale, compute), compute, tokens)
 
 
 class LatentAttention(nnx.Module):
@@ -51,22 +64,23 @@ class LatentAttention(nnx.Module):
         self.heads, self.head_size, self.kv_rank = config.heads, config.head_size, mla.kv_rank
         key_size = self.head_size + mla.rope_dim
         self.scale = softmax_scale(key_size, config.rope)
-        self.query_down = Linear(weights, (config.width, mla.q_rank), ("embed", "q_lora"))
+        self.query_down = Linear(weights, (config.width, mla.q_rank), ("embed_attn", None))
         self.query_norm = RMSNorm(weights, mla.q_rank, config.norm_eps)
         self.query_up = Linear(weights, (mla.q_rank, self.heads * key_size), ("q_lora", "q_heads"))
-        self.kv_down = Linear(weights, (config.width, mla.kv_rank + mla.rope_dim), ("embed", "kv_lora"))
+        self.kv_down = Linear(weights, (config.width, mla.kv_rank + mla.rope_dim), ("embed_attn", None))
         self.kv_norm = RMSNorm(weights, mla.kv_rank, config.norm_eps)
         kv_size = self.heads * (self.head_size + mla.value_dim)
         self.kv_up = Linear(weights, (mla.kv_rank, kv_size), ("kv_lora", "kv_heads"))
-        self.out = Linear(weights, (self.heads * mla.value_dim, config.width), ("heads", "embed"))
+        self.out = Linear(weights, (self.heads * mla.value_dim, config.width), ("heads", "embed_attn"))
 
     def __call__(self, x: Array, positions: Positions, compute: Compute) -> Array:
-        q = self.query_up(self.query_norm(self.query_down(x, compute)), compute)
+        tokens = compute.layout.spec(HEADS)[:2]
+        q = self.query_up(self.query_norm(self.query_down(x, compute, tokens)), compute, tokens)
         q_plain, q_rotary = jnp.split(_split_heads(q, self.heads), [self.head_size], axis=-1)
-        latent, k_rotary = jnp.split(self.kv_down(x, compute), [self.kv_rank], axis=-1)
-        kv = self.kv_up(self.kv_norm(latent), compute)
+        latent, k_rotary = jnp.split(self.kv_down(x, compute, tokens), [self.kv_rank], axis=-1)
+        kv = self.kv_up(self.kv_norm(latent), compute, tokens)
         k_plain, v = jnp.split(_split_heads(kv, self.heads), [self.head_size], axis=-1)
         k_rotary = jnp.broadcast_to(positions.rotate(k_rotary[:, :, None]), q_rotary.shape)
         q = jnp.concatenate([q_plain, positions.rotate(q_rotary)], axis=-1)
         k = jnp.concatenate([k_plain, k_rotary], axis=-1)
-        return self.out(_attend(q, k, v, positions, self.scale, compute), compute)
+        return self.out(_attend(q, k, v, positions, self.scale, compute), compute, tokens)

@@ -1,4 +1,4 @@
-"""Where and how a model runs. None of this changes its weights' names, shapes or values."""
+"""Where and how a model runs. None of this changes its weights' names or values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from llmtrain.presets.layout import Layout, LogicalAxes
+from llmtrain.models.collectives import gather_weight, sum_result
+from llmtrain.models.schedule import Schedule
+from llmtrain.presets.layout import Layout, LogicalAxes, Spec
+from llmtrain.presets.rules import MeshAxes, without
 
 
 class Tiles(NamedTuple):
@@ -24,10 +27,21 @@ CPU_TILES = Tiles(attention=256, loss=1024, experts=192)  # near the cache's siz
 ACCELERATOR_TILES = Tiles(attention=1024, loss=4096, experts=1024)  # large enough to hide a kernel launch
 
 
+class Operand(NamedTuple):
+    value: Any
+    spec: Spec
+    prepare: Callable[[Any], Any] = lambda shard: shard
+
+
+def partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in spec))
+
+
 @dataclass(frozen=True)
 class Compute:
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh
     layout: Layout
+    schedule: Schedule | None
     platform: str
     dtype: str
     remat: str
@@ -37,28 +51,54 @@ class Compute:
     def tiles(self) -> Tiles:
         return CPU_TILES if self.platform == "cpu" else ACCELERATOR_TILES
 
-    def spec(self, logical: LogicalAxes) -> PartitionSpec:
-        return PartitionSpec(*(axes or None for axes in self.layout.spec(logical)))
+    def sharding(self, spec: Spec) -> NamedSharding:
+        return NamedSharding(self.mesh, partition_spec(spec))
 
-    def sharding(self, logical: LogicalAxes) -> NamedSharding:
-        return NamedSharding(self.mesh, self.spec(logical))
+    def constrain(self, x: Array, spec: Spec) -> Array:
+        return jax.lax.with_sharding_constraint(x, self.sharding(spec))
 
-    def constrain(self, x: Array, logical: LogicalAxes) -> Array:
-        return jax.lax.with_sharding_constraint(x, self.sharding(logical))
+    def shard(self, x: Array, logical: LogicalAxes) -> Array:
+        return self.constrain(x, self.layout.spec(logical))
 
-    def on_shards(self, kernel: Callable[..., Array], output: LogicalAxes, *inputs: tuple[Array, LogicalAxes]) -> Array:
-        """Runs a kernel on each device's shards. A dimension named None arrives whole."""
-        if self.mesh.size == 1:
-            return kernel(*(x for x, _ in inputs))
-        for x, logical in inputs:
-            self.layout.shard_shape("An activation", x.shape, logical)
-        in_specs: Any = tuple(self.spec(logical) for _, logical in inputs)
-        mapped = jax.shard_map(kernel, mesh=self.mesh, in_specs=in_specs, out_specs=self.spec(output), check_vma=False)
-        return mapped(*(x for x, _ in inputs))
+    def weight(self, value: Array, logical: LogicalAxes, wanted: Spec, dtype: str | None = None) -> Operand:
+        """A weight for `on_shards`, which the kernel receives as `wanted` however the rules store it."""
+        stored = self.layout.spec(logical[-value.ndim :])  # a scan has taken any dimension of layers
+        # The kernel can gather a dimension's last axes, if no other wants them. Other moves are the partitioner's.
+        spec = tuple(
+            have if have == want + without(have, sum(wanted, ())) else want
+            for have, want in zip(stored, wanted, strict=True)
+        )
+        gathered = tuple(without(have, want) for have, want in zip(spec, wanted, strict=True))
+        # A CPU has no link to spare, and its kernels narrow each part as they use it.
+        dtype = "float32" if self.platform == "cpu" else dtype or self.dtype
+        return Operand(value, spec, lambda shard: gather_weight(shard, gathered, dtype))
 
-    def to_send(self, weight: Array) -> Array:
-        """A weight that a kernel gathers: narrowed first where it crosses a link, left for the kernel on a CPU."""
-        return weight if self.platform == "cpu" else self.cast(weight)
+    def on_shards(self, kernel: Callable[..., Any], output: Spec, *inputs: tuple[Any, ...], axes: MeshAxes = ()) -> Any:
+        """Runs a kernel on each device's shards of some (array, spec) pairs. A dimension without axes arrives whole.
+
+        With `axes`, only those are split by hand, and the partitioner still sees to the others inside the kernel.
+        """
+        arrays, specs, preparations = zip(*(Operand(*each) for each in inputs), strict=True)
+
+        def run(*shards: Any) -> Any:
+            shards = jax.tree.map(lambda shard, whole: shard.astype(whole.dtype), shards, arrays)
+            return kernel(*(prepare(shard) for prepare, shard in zip(preparations, shards, strict=True)))
+
+        axes = axes or without(self.mesh.axis_names, self.mesh.manual_axes)
+        if self.layout.get_mesh_axes_size(axes) == 1:
+            return run(*arrays)
+        in_specs, out_specs = tuple(map(partition_spec, specs)), partition_spec(output)
+        mapped = jax.shard_map(
+            run, mesh=self.mesh, axis_names=set(axes), in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+        return mapped(*jax.tree.map(self._summable, arrays))  # the backward pass sums the inputs' gradients
+
+    def sum_over(self, result: Array, axes: MeshAxes) -> Array:
+        return sum_result(self._summable(result), axes).astype(result.dtype) if axes else result
+
+    def _summable(self, x: Array) -> Array:
+        """XLA:CPU aborts on a bfloat16 all-reduce inside a pipeline stage, and would widen it anyway."""
+        return x.astype(jnp.float32) if self.platform == "cpu" and x.dtype == jnp.bfloat16 else x
 
     def cast(self, x: Array) -> Array:
         return x.astype(jnp.dtype(self.dtype))

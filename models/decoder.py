@@ -1,20 +1,30 @@
 """The decoder: an embedding, a stack of dense layers, a stack of expert layers, and the loss."""
 
+from dataclasses import replace
+
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
 from llmtrain.models.attention import GroupedQueryAttention, LatentAttention
 from llmtrain.models.compute import Compute
+from llmtrain.models.context import dealt_order
+from llmtrain.models.kernels.experts import take_or_zero
 from llmtrain.models.kernels.loss import cross_entropy_sum
 from llmtrain.models.kernels.remat import rematerialize
-from llmtrain.models.layers import RESIDUAL, GatedMlp, RMSNorm
+from llmtrain.models.layers import GatedMlp, RMSNorm
 from llmtrain.models.moe import MixtureOfExperts
+from llmtrain.models.pipeline import run_pipeline
 from llmtrain.models.rope import Positions, embed_positions
 from llmtrain.models.router import RouterStats
+from llmtrain.models.schedule import staged_stack
+from llmtrain.models.sharding import HEADS, LOGITS, MLP_HIDDEN, RESIDUAL, context_axes
 from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import ModelConfig, MoeConfig
 
-LOSS_TOKENS = ("activation_embed_and_logits_batch", "activation_length")
+OUTPUT = ("embed_vocab", "vocab")
+
+Output = tuple[Array, RouterStats | None]
 
 
 class Layer(nnx.Module):
@@ -27,28 +37,54 @@ class Layer(nnx.Module):
         self.mlp_norm = RMSNorm(weights, width, config.norm_eps)
         self.mlp = MixtureOfExperts(weights, width, moe) if moe else GatedMlp(weights, width, config.mlp_width)
 
-    def __call__(
-        self, x: Array, positions: Positions, real: Array, compute: Compute
-    ) -> tuple[Array, RouterStats | None]:
-        x = compute.constrain(x + self.attention(self.attention_norm(x), positions, compute), RESIDUAL)
+    def __call__(self, x: Array, positions: Positions, real: Array, compute: Compute) -> Output:
+        x = compute.shard(x + self.attention(self.attention_norm(x), positions, compute), RESIDUAL)
         if isinstance(self.mlp, MixtureOfExperts):
             update, stats = self.mlp(self.mlp_norm(x), real, compute)
         else:
-            update, stats = self.mlp(self.mlp_norm(x), compute), None
-        return compute.constrain(x + update, RESIDUAL), stats
+            update, stats = self.mlp(self.mlp_norm(x), compute, compute.layout.spec(MLP_HIDDEN)), None
+        return compute.shard(x + update, RESIDUAL), stats
 
 
-def _run_stack(
-    stack: Layer, x: Array, positions: Positions, real: Array, compute: Compute
-) -> tuple[Array, RouterStats | None]:
-    """Applies a Layer whose weights have a leading dimension of layers."""
+def _run_stack(stack: Layer, x: Array, positions: Positions, real: Array, compute: Compute) -> Output:
+    """Applies a Layer whose weights have a leading dimension of layers, through the pipeline if there is one."""
     graph, stacked = nnx.split(stack)
 
-    def run_layer(x: Array, weights: nnx.State) -> tuple[Array, RouterStats | None]:
+    def run_layer(weights: nnx.State, x: Array, positions: Positions, real: Array, compute: Compute) -> Output:
         return nnx.merge(graph, weights)(x, positions, real, compute)
 
-    scanned = compute.scan_layers
-    return lax.scan(rematerialize(run_layer, compute.remat, scanned), x, stacked, unroll=not scanned)
+    if compute.schedule:
+        return run_pipeline(run_layer, stacked, x, positions, real, compute.schedule, compute)
+    body = rematerialize(
+        lambda x, weights: run_layer(weights, x, positions, real, compute), compute.remat, compute.scan_layers
+    )
+    return lax.scan(body, compute.shard(x, RESIDUAL), stacked, unroll=not compute.scan_layers)
+
+
+def _unstaged(compute: Compute) -> Compute:
+    return replace(compute, layout=compute.layout.outside_the_pipeline(), schedule=None)
+
+
+def _dealt(x: Array, compute: Compute) -> Array:
+    if not (axes := context_axes(compute.layout)):
+        return x
+    order = dealt_order(x.shape[1], compute.layout.get_mesh_axes_size(axes))
+    batch = _unstaged(compute).layout.spec(HEADS)[0]
+    return compute.on_shards(
+        lambda rows, mine: rows[:, mine], (batch, axes), (x, (batch,)), (jnp.asarray(order), (axes,))
+    )
+
+
+def _look_up(embedding: nnx.Param, tokens: Array, compute: Compute) -> Array:
+    batch, length, vocab = compute.layout.spec(LOGITS)
+
+    def kernel(table: Array, ids: Array, tokens: Array) -> Array:
+        # In float32, because the backward pass adds up the gradients of every use of a token.
+        rows = take_or_zero(table.astype(jnp.float32), tokens - ids[0])
+        return compute.sum_over(compute.cast(rows), vocab)
+
+    by_id = compute.weight(embedding[...], embedding.logical, (vocab, ())), (jnp.arange(embedding.shape[0]), (vocab,))
+    return compute.on_shards(kernel, (batch, length), *by_id, (tokens, (batch, length)))
 
 
 class Decoder(nnx.Module):
@@ -57,34 +93,46 @@ class Decoder(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         assert config.vocab_size, "the plan takes the vocabulary from the tokenizer"
         self.config = config
-        weights = Weights(config.init_std)
-        dense, sparse = config.layers - config.moe_layers, config.moe_layers
-        self.embedding = weights.normal((config.vocab_size, config.width), ("vocab", "embed"))
-        self.dense_layers = Layer(Weights(config.init_std, dense), config, None) if dense else None
-        self.moe_layers = Layer(Weights(config.init_std, sparse), config, config.moe) if sparse else None
-        self.final_norm = RMSNorm(weights, config.width, config.norm_eps)
-        self.output = (
-            None if config.tie_embeddings else weights.normal((config.width, config.vocab_size), ("embed", "vocab"))
-        )
 
-    def __call__(
-        self, tokens: Array, in_document: Array, real: Array, compute: Compute
-    ) -> tuple[Array, RouterStats | None]:
-        """The last hidden states, and the routers' statistics stacked by layer. Inputs are [batch, length]."""
-        x = compute.constrain(compute.cast(self.embedding[...][tokens]), RESIDUAL)
+        def stack(name: str, moe: MoeConfig | None) -> Layer | None:
+            logical = "layers" if name == staged_stack(config) else None
+            layers = config.stacks.get(name)
+            return Layer(Weights(config.init_std, layers, logical), config, moe) if layers else None
+
+        weights, shape = Weights(config.init_std), (config.vocab_size, config.width)
+        self.embedding = weights.normal(shape, OUTPUT[::-1])
+        self.dense_layers = stack("dense_layers", None)
+        self.moe_layers = stack("moe_layers", config.moe)
+        self.final_norm = RMSNorm(weights, config.width, config.norm_eps)
+        self.output = None if config.tie_embeddings else weights.normal(shape[::-1], OUTPUT)
+
+    def __call__(self, tokens: Array, in_document: Array, real: Array, compute: Compute) -> Output:
+        """The last hidden states, and the routers' statistics by layer.
+
+        Inputs are [batch, length], in the order of `dealt_order`.
+        """
+        outer = _unstaged(compute)
+        x = _look_up(self.embedding, tokens, outer)
         positions = embed_positions(in_document, self.config.rotary_size, self.config.rope)
         stats = None
-        for stack in (self.dense_layers, self.moe_layers):
-            if stack is not None:
-                x, stats = _run_stack(stack, x, positions, real, compute)
-        return self.final_norm(x), stats
+        for name in self.config.stacks:
+            staged = compute.schedule and compute.schedule.stack == name
+            x, stats = _run_stack(getattr(self, name), x, positions, real, compute if staged else outer)
+        return self.final_norm(outer.shard(x, RESIDUAL)), stats
 
-    def loss_sum(self, hidden: Array, targets: Array, real: Array, compute: Compute) -> Array:
-        """Cross-entropy summed over the real tokens."""
+    def loss_sum(self, tokens: Array, targets: Array, in_document: Array, real: Array, compute: Compute) -> Output:
+        """Cross-entropy summed over the real tokens, and the routers' statistics."""
+        tokens, targets, in_document, real = (_dealt(x, compute) for x in (tokens, targets, in_document, real))
+        hidden, stats = self(tokens, in_document, real, compute)
+        batch, length, vocab = logits = _unstaged(compute).layout.spec(LOGITS)
 
-        def shard_loss(hidden: Array, output: Array, targets: Array, real: Array) -> Array:
-            return cross_entropy_sum(hidden, output, targets, real, compute.tiles.loss, compute.platform)[None, None]
+        def kernel(hidden: Array, targets: Array, real: Array, output: Array, ids: Array) -> Array:
+            loss = cross_entropy_sum(
+                hidden, compute.cast(output), targets - ids[0], real, compute.tiles.loss, compute.platform, vocab
+            )
+            return loss[None, None, None]
 
-        output = compute.cast(self.embedding[...].T if self.output is None else self.output[...])
-        inputs = (hidden, (*LOSS_TOKENS, None)), (output, (None, None)), (targets, LOSS_TOKENS), (real, LOSS_TOKENS)
-        return compute.on_shards(shard_loss, LOSS_TOKENS, *inputs).sum()
+        output = self.embedding[...].T if self.output is None else self.output[...]
+        by_token = ((x, (batch, length)) for x in (hidden, targets, real))
+        by_id = compute.weight(output, OUTPUT, ((), vocab)), (jnp.arange(output.shape[1]), (vocab,))
+        return compute.on_shards(kernel, logits, *by_token, *by_id).sum(), stats

@@ -6,20 +6,36 @@ from flax import nnx
 from jax import Array
 
 from llmtrain.models.compute import Compute
+from llmtrain.models.kernels.experts import swiglu
 from llmtrain.models.kernels.matmul import matmul
 from llmtrain.models.kernels.remat import keep_product
 from llmtrain.models.weights import Weights
-from llmtrain.presets.layout import LogicalAxes
+from llmtrain.presets.layout import LogicalAxes, Spec
+from llmtrain.presets.rules import without
 
-RESIDUAL = ("activation_batch", "activation_norm_length", "activation_embed")
+
+def project(x: Array, weight: nnx.Param, compute: Compute, tokens: Spec) -> Array:
+    """[batch, length, m] times [m, n], with `tokens` as the spec of the first two dimensions.
+
+    A mesh axis that divides the tokens is FSDP, and the weight is gathered over it. Any other axis of the weight is
+    tensor parallelism, and stays split. Doing this by hand keeps the collectives predictable; partitioned
+    automatically, some meshes of four axes give wrong results.
+    """
+    inner, outer = (without(axes, sum(tokens, ())) for axes in compute.layout.spec(weight.logical[-2:]))
+
+    def kernel(x: Array, matrix: Array) -> Array:
+        return compute.sum_over(matmul(x, matrix, compute.platform), inner)
+
+    matrix = compute.weight(weight[...], weight.logical, (inner, outer), x.dtype.name)
+    return keep_product(compute.on_shards(kernel, (*tokens, outer), (x, (*tokens, inner)), matrix), compute.platform)
 
 
 class Linear(nnx.Module):
     def __init__(self, weights: Weights, shape: tuple[int, int], logical: LogicalAxes) -> None:
         self.weight = weights.normal(shape, logical)
 
-    def __call__(self, x: Array, compute: Compute) -> Array:
-        return keep_product(matmul(x, self.weight[...], compute.platform), compute.platform)
+    def __call__(self, x: Array, compute: Compute, tokens: Spec) -> Array:
+        return project(x, self.weight, compute, tokens)
 
 
 class RMSNorm(nnx.Module):
@@ -33,15 +49,12 @@ class RMSNorm(nnx.Module):
         return (normed * self.scale[...]).astype(x.dtype)
 
 
-def swiglu(gate: Array, up: Array) -> Array:
-    return jax.nn.silu(gate.astype(jnp.float32)) * up
-
-
 class GatedMlp(nnx.Module):
     def __init__(self, weights: Weights, width: int, hidden: int, embed: str = "embed", mlp: str = "mlp") -> None:
         self.gate = Linear(weights, (width, hidden), (embed, mlp))
         self.up = Linear(weights, (width, hidden), (embed, mlp))
         self.down = Linear(weights, (hidden, width), (mlp, embed))
 
-    def __call__(self, x: Array, compute: Compute) -> Array:
-        return self.down(compute.cast(swiglu(self.gate(x, compute), self.up(x, compute))), compute)
+    def __call__(self, x: Array, compute: Compute, hidden: Spec) -> Array:
+        gate, up = (compute.constrain(linear(x, compute, hidden[:2]), hidden) for linear in (self.gate, self.up))
+        return self.down(compute.cast(swiglu(gate, up)), compute, hidden[:2])

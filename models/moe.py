@@ -1,17 +1,16 @@
-"""The mixture-of-experts layer. Tokens are sorted by expert, so none is dropped and no expert has a capacity."""
+"""The mixture-of-experts layer. It uses only logical names of its own, so it can be sharded apart from the rest."""
 
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from llmtrain.models.compute import Compute
-from llmtrain.models.kernels.grouped_matmul import grouped_matmul
-from llmtrain.models.kernels.remat import keep_product, keep_routing
-from llmtrain.models.layers import GatedMlp, swiglu
-from llmtrain.models.router import TOKENS, Router, RouterStats
+from llmtrain.models.exchange import exchanged_experts
+from llmtrain.models.kernels.experts import routed_experts
+from llmtrain.models.layers import GatedMlp
+from llmtrain.models.router import Router, RouterStats
+from llmtrain.models.sharding import MOE_TOKENS, expert_axes
 from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import MoeConfig
 
@@ -27,43 +26,23 @@ class MixtureOfExperts(nnx.Module):
         self.shared = GatedMlp(weights, width, shared_width, "embed_moe", "mlp_moe") if shared_width else None
 
     def __call__(self, x: Array, real: Array, compute: Compute) -> tuple[Array, RouterStats]:
+        x = compute.shard(x, MOE_TOKENS)
         experts, gates, stats = self.router(x, real, compute)
-        matrices = [(compute.to_send(weight[...]), (None,) * weight.ndim) for weight in (self.gate_up, self.down)]
-        kernel = partial(routed_experts, tile=compute.tiles.experts, platform=compute.platform)
-        out = compute.on_shards(kernel, TOKENS, (x, TOKENS), (experts, TOKENS), (gates, TOKENS), *matrices)
-        return (out + self.shared(x, compute) if self.shared else out), stats
+        axes = expert_axes(compute.layout)
+        local = partial(routed_experts, tile=compute.tiles.experts, platform=compute.platform)
 
+        def kernel(*operands: Array) -> Array:
+            out = exchanged_experts(local, axes.experts, *operands) if axes.experts else local(*operands)
+            return compute.sum_over(out, axes.hidden)
 
-def routed_experts(
-    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, tile: int, platform: str
-) -> Array:
-    """For each token of x, the gated sum of its experts' outputs. `experts` and `gates` are [..., top_k]."""
-    order = jnp.argsort(experts.ravel())
-    slots = jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
-    sizes = jnp.zeros(len(down), jnp.int32).at[experts.ravel()].add(1, mode="drop")
-    order, slots, sizes = keep_routing((order, slots.reshape(-1, experts.shape[-1]), sizes))
-    multiply = partial(grouped_matmul, group_sizes=sizes, tile=tile, platform=platform)
-
-    rows = _spread(x.reshape(-1, x.shape[-1]), order, slots)
-    gate_and_up = keep_product(multiply(rows, gate_up.reshape(*gate_up.shape[:2], -1)), platform)
-    hidden = swiglu(*jnp.split(gate_and_up, 2, axis=-1))
-    # Gating before the last product, not after, means that the backward pass does not need its output.
-    hidden *= _spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
-    return _collect(multiply(hidden.astype(x.dtype), down), order, slots).reshape(x.shape)
-
-
-@jax.custom_vjp
-def _spread(tokens: Array, order: Array, slots: Array) -> Array:
-    """Copies each token to its slots among the sorted rows."""
-    return tokens[order // slots.shape[1]]
-
-
-@jax.custom_vjp
-def _collect(rows: Array, order: Array, slots: Array) -> Array:
-    """Sums each token's slots."""
-    return sum(rows[slot].astype(jnp.float32) for slot in slots.T).astype(rows.dtype)  # type: ignore[union-attr]
-
-
-# Each is the other's transpose. Saying so keeps both passes to gathers, where autodiff would scatter.
-_spread.defvjp(lambda x, *route: (_spread(x, *route), route), lambda route, d: (_collect(d, *route), None, None))
-_collect.defvjp(lambda x, *route: (_collect(x, *route), route), lambda route, d: (_spread(d, *route), None, None))
+        tokens = (axes.batch, axes.length, ())
+        out = compute.on_shards(
+            kernel,
+            tokens,
+            *((values, tokens) for values in (x, experts, gates)),
+            compute.weight(self.gate_up[...], self.gate_up.logical, (axes.experts, (), (), axes.hidden)),
+            compute.weight(self.down[...], self.down.logical, (axes.experts, axes.hidden, ())),
+        )
+        if self.shared:
+            out += self.shared(x, compute, (axes.batch, axes.length, axes.hidden))
+        return compute.shard(out, MOE_TOKENS), stats

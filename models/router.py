@@ -8,12 +8,11 @@ from flax import nnx
 from jax import Array, lax
 
 from llmtrain.models.compute import Compute
-from llmtrain.models.kernels.matmul import matmul
-from llmtrain.models.kernels.remat import keep_product, keep_routing
+from llmtrain.models.kernels.remat import keep_routing
+from llmtrain.models.layers import project
+from llmtrain.models.sharding import MOE_TOKENS
 from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import MoeConfig
-
-TOKENS = ("activation_batch_moe", "activation_norm_length_moe", None)
 
 
 class RouterStats(NamedTuple):
@@ -32,17 +31,17 @@ class Router(nnx.Module):
     def __call__(self, x: Array, real: Array, compute: Compute) -> tuple[Array, Array, RouterStats]:
         """Each token's experts and their gates, as [batch, length, top_k]. Padding gets an id past the last expert."""
         config = self.config
-        logits = matmul(x.astype(jnp.float32), self.weight[...], compute.platform)
-        scores = jax.nn.sigmoid(keep_product(logits, compute.platform))
+        tokens = compute.layout.spec(MOE_TOKENS)[:2]
+        scores = jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight, compute, tokens))
         # The bias steers the choice only; the gates come from the plain scores.
-        choice = compute.on_shards(self._choose, TOKENS, (lax.stop_gradient(scores) + self.bias[...], TOKENS))
+        choice = compute.on_shards(self._choose, tokens, (lax.stop_gradient(scores) + self.bias[...], tokens))
         experts = keep_routing(jnp.where(real[..., None], choice, config.experts))
         chosen = experts[..., None] == jnp.arange(config.experts)
         gates = config.routed_scale * _normalize((scores[..., None, :] * chosen).sum(-1))
 
         load = chosen.sum((1, 2))
-        tokens = jnp.maximum(real.sum(1, keepdims=True), 1)
-        load_over_fair = load * (config.experts / config.top_k) / tokens
+        lengths = jnp.maximum(real.sum(1, keepdims=True), 1)
+        load_over_fair = load * (config.experts / config.top_k) / lengths
         affinity = (_normalize(scores) * real[..., None]).sum(1)
         return experts, gates, RouterStats(load.sum(0), config.balance_weight * (load_over_fair * affinity).sum())
 

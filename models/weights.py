@@ -22,6 +22,7 @@ class Weights:
 
     std: float
     layers: int | None = None
+    layers_axis: str | None = None
 
     def normal(self, shape: tuple[int, ...], logical: LogicalAxes) -> nnx.Param:
         return self._describe(nnx.Param, shape, logical, mean=0.0, std=self.std)
@@ -34,7 +35,7 @@ class Weights:
 
     def _describe(self, kind: type, shape: tuple[int, ...], logical: LogicalAxes, mean: float, std: float) -> Any:
         if self.layers is not None:
-            shape, logical = (self.layers, *shape), ("layers", *logical)
+            shape, logical = (self.layers, *shape), (self.layers_axis, *logical)
         return kind(jax.ShapeDtypeStruct(shape, jnp.float32), logical=tuple(logical), init_mean=mean, init_std=std)
 
 

@@ -1,94 +1,140 @@
-"""The mesh's shape, and the rules that map a tensor's logical axes onto it."""
+"""The mesh's shape, and how the rules map a tensor's logical axes onto it."""
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmtrain.presets.errors import UserError, suggest
+from llmtrain.presets.rules import RELATIVES, MeshAxes, Rule, with_inherited, without
 from llmtrain.presets.schema import Config
 
-MeshAxes = tuple[str, ...]
 LogicalAxes = Sequence[str | None]
+Spec = tuple[MeshAxes, ...]
+
+
+class DeviceCountError(UserError):
+    """The mesh's sizes do not multiply to the number of devices."""
 
 
 @dataclass(frozen=True)
 class Layout:
     mesh: tuple[tuple[str, int], ...]
-    rules: tuple[tuple[str, MeshAxes], ...]
-    data_axes: MeshAxes  # the axes over which hosts divide the rows of a batch
+    rules: tuple[Rule, ...]
+    data_sharding: MeshAxes = ()
+    slices: tuple[int, ...] = ()  # for each mesh axis, the factor of its size that crosses slices
 
     @property
     def devices(self) -> int:
         return math.prod(size for _, size in self.mesh)
 
+    @property
+    def data_axes(self) -> MeshAxes:
+        """The axes over which hosts divide the rows of a batch."""
+        return self.splitting(self.data_sharding)
+
+    @property
+    def stage_axes(self) -> MeshAxes:
+        return self.get_logical_rule_contents("layers")
+
     def get_mesh_axes_size(self, axes: Iterable[str]) -> int:
         """The number of shards over `axes`. An axis that the mesh lacks counts as 1."""
-        return math.prod(dict(self.mesh).get(axis, 1) for axis in axes)
+        sizes = dict(self.mesh)
+        return math.prod(sizes.get(axis, 1) for axis in axes)
 
-    def get_logical_rule_contents(self, name: str | None, taken: Iterable[str] = ()) -> MeshAxes:
-        """The mesh axes of the first rule for `name` that uses none of the `taken` axes."""
-        used = set(taken)
-        return next((axes for logical, axes in self.rules if logical == name and used.isdisjoint(axes)), ())
+    def get_logical_rule_contents(self, name: str) -> MeshAxes:
+        """The mesh axes that split a dimension called `name` when no other dimension competes."""
+        return self.spec([name])[0]
 
-    def spec(self, logical: LogicalAxes) -> tuple[MeshAxes, ...]:
-        """Mesh axes for each dimension. Where two dimensions want one axis, the earlier rule has it."""
-        chosen: dict[int, MeshAxes] = {}
-        for name, axes in self.rules:
-            waiting = [index for index, wanted in enumerate(logical) if wanted == name and index not in chosen]
-            if waiting and not any(set(axes) & set(taken) for taken in chosen.values()):
-                chosen[waiting[0]] = axes
-        return tuple(chosen.get(index, ()) for index in range(len(logical)))
+    def splitting(self, axes: Iterable[str]) -> MeshAxes:
+        return tuple(axis for axis in axes if self.get_mesh_axes_size([axis]) > 1)
 
-    def shard_shape(self, tensor: str, shape: Sequence[int], logical: LogicalAxes) -> tuple[int, ...]:
-        """The part of a tensor that one device holds. Refuses a dimension that does not divide."""
-        sizes = []
-        for size, name, axes in zip(shape, logical, self.spec(logical), strict=True):
-            shards = self.get_mesh_axes_size(axes)
-            if size % shards:
-                raise UserError(
-                    f"{tensor} has {size} along {name}/{'+'.join(axes)}, which does not divide into {shards} shards. "
-                    f"Make it a multiple of {shards}, or change the mesh."
-                )
-            sizes.append(size // shards)
-        return tuple(sizes)
+    def winning_rules(self, logical: LogicalAxes) -> list[Rule | None]:
+        """For each dimension, the first of its rules whose axes no earlier rule has taken in this tensor."""
+        winners: list[Rule | None] = [None] * len(logical)
+        taken: set[str] = set()
+        for rule in self.rules:
+            for dimension, name in enumerate(logical):
+                if name == rule.name and not winners[dimension] and taken.isdisjoint(self.splitting(rule.axes)):
+                    winners[dimension] = rule
+                    taken.update(rule.axes)
+        return winners
+
+    def spec(self, logical: LogicalAxes) -> Spec:
+        return tuple(self.splitting(rule.axes) if rule else () for rule in self.winning_rules(logical))
+
+    def inside_a_stage(self) -> "Layout":
+        stage = self.stage_axes
+        return replace(self, rules=tuple(rule._replace(axes=without(rule.axes, stage)) for rule in self.rules))
+
+    def outside_the_pipeline(self) -> "Layout":
+        """The stages would all repeat the work that is not pipelined, so they divide its batch."""
+        if not (stage := self.stage_axes):
+            return self
+        order = [axis for axis, _ in self.mesh]
+
+        def widened(rule: Rule) -> Rule:
+            axes = sorted(self.splitting({*stage, *rule.axes}), key=order.index)
+            return rule._replace(axes=tuple(axes)) if "_batch" in rule.name else rule
+
+        # In place, so that every other dimension gets the same axes as it does inside a stage.
+        last_resorts = (Rule(name, (), -1) for name in ("activation_batch", *RELATIVES) if "_batch" in name)
+        return replace(self, rules=tuple(map(widened, (*self.inside_a_stage().rules, *last_resorts))))
+
+
+def fewest_devices(config: Config) -> int:
+    """The smallest mesh on which every size given is real. Beside other sizes, a -1 counts as 2."""
+    sizes = [*config.parallelism.values(), *config.dcn_parallelism.values()]
+    given = math.prod(size for size in sizes if size > 0)
+    return given * 2 if given > 1 and -1 in sizes else given
+
+
+def sizes_that_fit(config: Config, devices: int) -> list[str]:
+    """Overrides that shrink the given sizes until they divide the devices, and leave one axis to take the rest."""
+    overrides = [f"dcn_parallelism.{axis}=1" for axis, size in config.dcn_parallelism.items() if size > 1]
+    open_axis = next((axis for axis, size in config.parallelism.items() if size == -1), _spare_axis(config))
+    for axis, size in config.parallelism.items():
+        if axis != open_axis:
+            devices //= (fitted := math.gcd(size, devices))
+            overrides += [f"parallelism.{axis}={fitted}"] * (fitted != size)
+    return overrides + [f"parallelism.{open_axis}=-1"] * (config.parallelism.get(open_axis, -1) != -1)
+
+
+def _spare_axis(config: Config) -> str:
+    """Without a -1, spare devices go to the axis that first shards the weights, or else the batch."""
+    first_rules = dict(reversed(config.logical_axis_rules))
+    preferred = [axis for name in ("embed", "activation_batch") for axis in first_rules.get(name, ())[:1]]
+    return next(axis for axis in (*preferred, *config.mesh_axes) if axis in config.mesh_axes)
 
 
 def resolve_layout(config: Config, devices: int) -> Layout:
-    _check_axis_names(config)
-    data_axes = config.data_sharding[0] if config.data_sharding else ()
-    unsized = Layout((), config.logical_axis_rules, data_axes)
-    sizes = {axis: config.parallelism.get(axis, 1) for axis in config.mesh_axes}
-    given = " ".join(f"parallelism.{axis}={size}" for axis, size in config.parallelism.items())
-    open_axes = [axis for axis, size in sizes.items() if size == -1]
-    if len(open_axes) > 1 or any(size < 1 and size != -1 for size in sizes.values()):
-        raise UserError(f"{given}: sizes must be 1 or more, and at most one may be -1.")
-    # Without a -1, spare devices go to an axis that shards the weights, or else to one that shards the batch.
-    open_axes += [
-        axis for axis in (*unsized.get_logical_rule_contents("embed"), *data_axes) if axis not in config.parallelism
-    ]
-    if open_axes:
-        others = math.prod(size for axis, size in sizes.items() if axis != open_axes[0])
-        sizes[open_axes[0]] = max(1, devices // others)
-    if (needed := math.prod(sizes.values())) != devices:
-        raise UserError(
-            f"The mesh ({given or 'no sizes given'}) takes {needed} devices, not the {devices} here. "
-            f"Choose sizes that multiply to {devices}, or simulate with --devices {needed}."
+    given = []
+    for section in ("parallelism", "dcn_parallelism"):
+        for axis, size in getattr(config, section).items():
+            given.append(f"{section}.{axis}={size}")
+            if size != 1 and axis not in config.mesh_axes:
+                raise UserError(
+                    f"{given[-1]} names an axis that is not in mesh_axes. {suggest(axis, config.mesh_axes)}"
+                )
+    within = {axis: config.parallelism.get(axis, 1) for axis in config.mesh_axes}
+    slices = tuple(config.dcn_parallelism.get(axis, 1) for axis in config.mesh_axes)
+    open_axes = [axis for axis, size in within.items() if size == -1]
+    if len(open_axes) > 1 or any(size < 1 and size != -1 for size in within.values()):
+        raise UserError(f"{' '.join(given)}: sizes must be 1 or more, and at most one may be -1.")
+
+    if config.parallelism.get(axis := open_axes[0] if open_axes else _spare_axis(config), -1) == -1:
+        within[axis] = 1
+        within[axis] = max(1, devices // (math.prod(within.values()) * math.prod(slices)))
+    mesh = tuple((axis, size * across) for (axis, size), across in zip(within.items(), slices, strict=True))
+    layout = Layout(mesh, with_inherited(config.logical_axis_rules), config.data_sharding[0], slices)
+    if layout.devices != devices:
+        raise DeviceCountError(
+            f"The mesh ({' '.join(given) or 'no sizes given'}) takes {layout.devices} devices, not {devices}. "
+            f"Choose sizes that multiply to {devices}; one may be -1."
         )
-    return Layout(tuple(sizes.items()), unsized.rules, data_axes)
-
-
-def _check_axis_names(config: Config) -> None:
-    if not config.mesh_axes or len(config.data_sharding) > 1:
-        raise UserError("A mesh needs at least one axis, and data_sharding one list of axes, as in [[data, fsdp]].")
-    uses = [
-        ("mesh_axes", config.mesh_axes),
-        ("parallelism", tuple(config.parallelism)),
-        *(("data_sharding", axes) for axes in config.data_sharding),
-        *((f"The rule for {name}", axes) for name, axes in config.logical_axis_rules),
-    ]
-    for place, axes in uses:
-        if len(set(axes)) < len(axes):
-            raise UserError(f"{place} names an axis twice: {', '.join(axes)}. Remove one.")
-        for axis in axes:
-            if axis not in config.mesh_axes:
-                raise UserError(f"{place} names {axis}, which is not in mesh_axes. {suggest(axis, config.mesh_axes)}")
+    length_axes = next((rule.axes for rule in layout.rules if rule.name == "activation_length"), ())
+    if config.context_sharding and config.context_sharding not in length_axes:
+        raise UserError(
+            f"context_sharding={config.context_sharding} has no effect, because the rule for activation_length "
+            "chooses the context axes. Add the axis to that rule."
+        )
+    return layout

@@ -1,41 +1,30 @@
 """Stacks defaults, presets and key=value overrides into one tree of settings."""
 
-import io
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from llmtrain.presets.errors import UserError, suggest
-from llmtrain.presets.paths import local_path
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.preset_file import Settings, load_preset, load_rule_file, parse_yaml
 from llmtrain.presets.schema import Config
 
-Settings = dict[str, Any]
-
-DEFAULT_PRESETS = ("llama-tiny", "pure-fsdp")
-MESH_KEYS = ("mesh_axes", "logical_axis_rules", "data_sharding")
-MAX_PRESET_BYTES = 256 * 1024
-
-
-def shipped_presets(kind: str = "*") -> dict[str, Path]:
-    """The presets in the package by name; `kind` is "models" or "meshes"."""
-    return {path.stem: path for path in sorted(Path(__file__).parent.glob(f"{kind}/*.yml"))}
+DEFAULT_MODEL, DEFAULT_MESH = "llama-tiny", "default"
 
 
 def merge_settings(presets: Sequence[str], overrides: Sequence[str], stored: Settings | None = None) -> Settings:
     """Later layers win: defaults, then a resumed run's `stored` settings, the presets and the overrides."""
     try:
-        layers = [*map(_load_preset, DEFAULT_PRESETS), stored or {}, *map(_load_preset, presets)]
+        files = [load_preset(name) for name in presets]
+        default_model = [DEFAULT_MODEL, *(file.pop("default_model") for file in files if "default_model" in file)][-1]
         merged = OmegaConf.create(Config().model_dump(mode="json"))
-        for layer in layers:
-            if isinstance(layer.get("model"), dict) and "name" in layer["model"]:
-                merged.model = Config().model.model_dump()  # a whole model: nothing of the previous one stays
+        for layer in (load_preset(DEFAULT_MESH), load_preset(str(default_model), "models"), stored or {}, *files):
             _apply(merged, layer)
-        for override in overrides:
-            _apply(merged, _parse_override(override))
+        # A rule file comes first, so that it never undoes another override.
+        for override in sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule=")):
+            _apply(merged, _parse_override(override), from_file=False)
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key or 'the config'}: {str(error).splitlines()[0]}") from None
@@ -44,56 +33,38 @@ def merge_settings(presets: Sequence[str], overrides: Sequence[str], stored: Set
     return settings
 
 
-def _apply(merged: DictConfig, layer: Settings) -> None:
-    """Merges a layer, after the mesh file that it names, so that its own mesh keys win."""
-    if mesh_name := layer.get("custom_mesh_and_rule"):
-        mesh_file = _load_preset(str(mesh_name), "meshes")
-        if strangers := [key for key in mesh_file if key not in MESH_KEYS]:
-            raise UserError(f"Unknown key {strangers[0]} in {mesh_name}. {suggest(str(strangers[0]), MESH_KEYS)}")
-        _apply(merged, mesh_file)
+def _apply(merged: DictConfig, layer: Settings, from_file: bool = True) -> None:
+    if rule_file := layer.get("custom_mesh_and_rule"):
+        _apply(merged, load_rule_file(str(rule_file)))
+    if from_file and isinstance(layer.get("model"), dict) and "name" in layer["model"]:
+        merged.model = Config().model.model_dump()  # a whole model: nothing of the previous one stays
+    if from_file and isinstance(axes := layer.get("mesh_axes"), list):
+        for section in ("parallelism", "dcn_parallelism"):  # a new mesh: earlier sizes stay for the axes it has too
+            merged[section] = {axis: size for axis, size in flatten(merged[section]) if axis in axes}
     for key, value in flatten(layer):
+        parents = (key[: dot.start()] for dot in re.finditer(r"\.", key))
+        if listed := next((parent for parent in parents if OmegaConf.is_list(_peek(merged, parent))), None):
+            raise UserError(f"{listed} is a list, so {key} cannot be set. Give the whole list, as {listed}=[...].")
         OmegaConf.update(merged, key, value, merge=False)
 
 
-def flatten(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
+def _peek(merged: DictConfig, key: str) -> Any:
+    return OmegaConf.select(merged, key, throw_on_resolution_failure=False)
+
+
+def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items() if hasattr(settings, "items") else ():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def _load_preset(name: str, kind: str = "*") -> Settings:
-    shipped = shipped_presets(kind)
-    path = shipped.get(name) or local_path(name)
-    if not path.is_file():
-        raise UserError(f"{name} is neither a shipped preset nor a file. {suggest(name, shipped)}")
-    if path.stat().st_size > MAX_PRESET_BYTES:
-        raise UserError(f"{name} is larger than {MAX_PRESET_BYTES // 1024} KiB, the limit for a preset.")
-    try:
-        return _parse_yaml(path.read_text(encoding="utf-8-sig"), name)
-    except UnicodeDecodeError:
-        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-
-
 def _parse_override(override: str) -> Settings:
     key, equals, text = override.partition("=")
-    if not equals or not all(part.replace("-", "_").isidentifier() for part in key.split(".")):
+    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
         raise UserError(f"{override!r} is not key=value, as in train.steps=100. A preset needs --preset before it.")
     # Scalars stay text until the schema types them, so that run.dir=1.10 does not become 1.1.
     if text == "null" or text.startswith(("[", "{")):
-        return _parse_yaml(f"{key}: {text}", key)
+        return parse_yaml(f"{key}: {text}", key)
     return {key: text}
-
-
-def _parse_yaml(text: str, origin: str) -> Settings:
-    try:
-        settings: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, OSError) as error:
-        raise UserError(f"{origin} is not a valid preset: {str(error).splitlines()[0]}.") from None
-    if not isinstance(settings, dict):
-        raise UserError(f"{origin} should hold keys and values, such as 'train: {{steps: 100}}'.")
-    return settings

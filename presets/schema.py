@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -15,6 +15,12 @@ def _as_axes(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
 
 
+def _distinct(axes: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(axes)) < len(axes):
+        raise ValueError("should name each axis once")
+    return axes
+
+
 Integer = Annotated[int, BeforeValidator(_not_a_boolean), Field(lt=2**31)]
 Count = Annotated[Integer, Field(gt=0)]
 CountOrZero = Annotated[Integer, Field(ge=0)]
@@ -23,7 +29,7 @@ Positive = Annotated[NonNegative, Field(gt=0)]
 Share = Annotated[NonNegative, Field(le=1)]
 Decay = Annotated[NonNegative, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
-Axes = Annotated[tuple[Text, ...], BeforeValidator(_as_axes)]
+Axes = Annotated[tuple[Text, ...], BeforeValidator(_as_axes), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
 
@@ -111,6 +117,12 @@ class ModelConfig(Section):
     def moe_layers(self) -> int:
         return self.layers - self.moe.dense_layers if self.moe else 0
 
+    @property
+    def stacks(self) -> dict[str, int]:
+        """The runs of like layers, in order, with their lengths."""
+        counts = {"dense_layers": self.layers - self.moe_layers, "moe_layers": self.moe_layers}
+        return {name: count for name, count in counts.items() if count}
+
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         _require(
@@ -132,7 +144,7 @@ class RunConfig(Section):
 
 class TrainConfig(Section):
     steps: Count = 500
-    batch_size: Count = 16
+    batch_size: Count | None = None
     seq_len: Count = 128
     grad_accum: Count = 1
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
@@ -140,6 +152,11 @@ class TrainConfig(Section):
     scan_layers: bool = True
     eval_every: Count = 100
     eval_sequences: Count = 256
+
+    @property
+    def rows(self) -> int:
+        assert self.batch_size, "the plan fits the batch to the mesh"
+        return self.batch_size
 
 
 class OptimizerConfig(Section):
@@ -163,6 +180,11 @@ class DataConfig(Section):
     epochs: Count | None = None
 
 
+class PipelineConfig(Section):
+    microbatches: Count | None = None
+    repeats: Count | None = None
+
+
 class CheckpointConfig(Section):
     every: Count = 500
     keep: Count = 3
@@ -176,7 +198,10 @@ class Config(Section):
     data: DataConfig = Field(default_factory=DataConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     custom_mesh_and_rule: Text | None = None
-    mesh_axes: Axes = ()
+    mesh_axes: Annotated[Axes, Field(min_length=1, max_length=24)] = ()
     logical_axis_rules: tuple[tuple[Text, Axes], ...] = ()
-    data_sharding: tuple[Axes, ...] = ()
+    data_sharding: tuple[Axes] = ((),)
+    context_sharding: Text | None = None
     parallelism: dict[str, Integer] = Field(default_factory=dict)
+    dcn_parallelism: dict[str, Count] = Field(default_factory=dict)
+    pipeline: PipelineConfig = Field(default_factory=PipelineConfig)

@@ -10,6 +10,18 @@ from pydantic_core import ErrorDetails
 from llmtrain.presets.errors import UserError, suggest
 from llmtrain.presets.schema import Config, Section
 
+FORMS = {
+    "mesh_axes": "a list of 1 to 24 names, such as [data, fsdp]",
+    "logical_axis_rules": "a list of [logical_name, [mesh_axis, ...]]",
+    "data_sharding": "one list of axes inside another, such as [[data, fsdp]]",
+}
+
+
+class SettingError(UserError):
+    def __init__(self, fault: ErrorDetails) -> None:
+        super().__init__(_explain(fault))
+        self.location = fault["loc"]
+
 
 def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its type, sections included."""
@@ -24,7 +36,7 @@ def validate(settings: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        raise UserError(_explain(error.errors()[0])) from None
+        raise SettingError(error.errors()[0]) from None
 
 
 def _explain(fault: ErrorDetails) -> str:
@@ -43,8 +55,8 @@ def _explain(fault: ErrorDetails) -> str:
     reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
     if fault["type"] == "value_error" and isinstance(value, dict):
         return f"In {key}, {reason}."
-    if key.startswith("logical_axis_rules"):
-        return f"{key} is not a rule. Write each as [logical_name, [mesh_axis, ...]]."
+    if (section := key.partition(".")[0]) in FORMS and fault["type"] != "value_error":
+        return f"{section} cannot hold {value!r:.80}. Write it as {FORMS[section]}."
     return f"{key.removesuffix('.constrained-str')} cannot be {value!r:.80}: it {reason.removeprefix('String ')}."
 
 

@@ -1,10 +1,18 @@
 """Saves and restores the training state and the data position, through Orbax."""
 
+import functools
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from jax import Array, lax
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.step import TrainState
@@ -16,16 +24,49 @@ def by_name(state: TrainState) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
+@jax.jit
+def _checksum(array: Array) -> Array:
+    """The same on any mesh, since integers add in any order. Orbax does not notice changed bytes itself."""
+    words = lax.bitcast_convert_type(array, jnp.uint32)
+    return (words ^ (words >> 15)).sum()
+
+
+def _checksums(arrays: dict[str, Array]) -> dict[str, int]:
+    return {name: int(_checksum(array)) for name, array in arrays.items()}  # one at a time, as in validation_loss
+
+
+@functools.cache
+def _report_failures_once() -> None:
+    """A failed save or restore raises once, but also logs a traceback for every array that was still in flight."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    show = sys.unraisablehook
+
+    def show_others(event: Any) -> None:
+        if not any(echo in str(event.exc_value) for echo in ("Event loop is closed", "TensorStore")):
+            show(event)
+
+    sys.unraisablehook = show_others
+
+
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
+        _report_failures_once()
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self.manager = ocp.CheckpointManager(folder, options=options, item_names=("state", "data"))
+        self.manager = ocp.CheckpointManager(folder, options=options, item_names=("state", "data", "checksums"))
 
     def save(self, step: int, state: TrainState, position: dict[str, Any]) -> None:
         """Returns once the state is copied. It is written in the background, and appears whole or not at all."""
-        items = ocp.args.Composite(state=ocp.args.StandardSave(by_name(state)), data=ocp.args.JsonSave(position))
-        self.manager.save(step, args=items, force=True)
+        if step == self.manager.latest_step():
+            return
+        arrays = by_name(state)
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(arrays),
+            data=ocp.args.JsonSave(position),
+            checksums=ocp.args.JsonSave(_checksums(arrays)),
+        )
+        with self._writing():
+            self.manager.save(step, args=items, force=True)
 
     def restore(self, abstract: TrainState) -> tuple[TrainState, dict[str, Any]] | None:
         """The newest checkpoint, laid out like `abstract`, or None if there is none."""
@@ -33,22 +74,40 @@ class Checkpoints:
         if step is None:
             return None
         wanted = by_name(abstract)
-        try:
+        instead = "resume from the one before" if len(self.manager.all_steps()) > 1 else "start again from step 0"
+        with _reported(f"The checkpoint {self.folder / str(step)} cannot be restored", f"Move it away to {instead}."):
             stored = ocp.StandardCheckpointHandler().metadata(self.manager.directory / str(step) / "state").tree
-            # Checked first, so that a missing or extra weight is named.
             for name in sorted(wanted.keys() | stored.keys()):
                 was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
                 if was != now:
                     raise ValueError(f"{name} is {was} there and {now} in this model")
-            items = ocp.args.Composite(state=ocp.args.StandardRestore(wanted), data=ocp.args.JsonRestore())
+            items = ocp.args.Composite(
+                state=ocp.args.StandardRestore(wanted), data=ocp.args.JsonRestore(), checksums=ocp.args.JsonRestore()
+            )
             restored = self.manager.restore(step, args=items)
-        except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-            raise UserError(
-                f"The checkpoint {self.folder / str(step)} cannot be restored: {' '.join(str(error).split()):.200}\n"
-                f"Move it out of {self.folder} to resume from the one before."
-            ) from None
+            for name, total in _checksums(restored.state).items():
+                if total != restored.checksums[name]:
+                    raise ValueError(f"{name} is damaged, as its checksum has changed")
         state = jax.tree.unflatten(jax.tree.structure(abstract), [restored.state[name] for name in wanted])
         return state, restored.data
 
     def close(self) -> None:
-        self.manager.close()
+        with self._writing():
+            self.manager.close()
+
+    def _writing(self) -> Any:
+        fix = "The older ones are whole. Free some space, or mend the disk, and run the command again."
+        return _reported(f"A checkpoint could not be written to {self.folder}", fix)
+
+
+@contextmanager
+def _reported(problem: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        # TensorStore's messages are a chain of quoted paths, then the cause, then its own source locations.
+        reason = " ".join(re.sub(r'"[^"]*/[^"]*"|\[(source|tensorstore).*', "", str(cause), flags=re.DOTALL).split())
+        raise UserError(f"{problem}: {reason:.300}. {fix}") from None

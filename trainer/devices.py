@@ -1,6 +1,13 @@
 """Starts JAX's devices, and arranges them as a mesh."""
 
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from llmtrain.presets.errors import UserError
@@ -9,8 +16,11 @@ from llmtrain.presets.layout import Layout
 MAX_SIMULATED_DEVICES = 4096  # each one is a thread
 
 
-def local_devices() -> tuple[int, str]:
-    """The number and kind of this machine's devices."""
+def local_devices(wanted: int) -> tuple[int, str]:
+    """The number and kind of this machine's accelerators. Without any, `wanted` CPU devices stand in."""
+    count_is_set = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
+    if 1 < wanted <= MAX_SIMULATED_DEVICES and not count_is_set:
+        jax.config.update("jax_num_cpu_devices", wanted)
     return jax.device_count(), jax.devices()[0].device_kind
 
 
@@ -23,5 +33,29 @@ def simulate_devices(count: int) -> None:
 
 
 def make_mesh(layout: Layout) -> Mesh:
-    names, sizes = zip(*layout.mesh, strict=True)
-    return jax.make_mesh(sizes, names, (AxisType.Auto,) * len(names), devices=jax.devices()[: layout.devices])
+    """Axes of size 1 are left out: no spec names them, and they would only add collectives that do nothing."""
+    names = layout.splitting(dict(layout.mesh)) or (layout.mesh[0][0],)
+    devices = arrange(layout, jax.devices()[: layout.devices])
+    return Mesh(devices.reshape([dict(layout.mesh)[name] for name in names]), names, (AxisType.Auto,) * len(names))
+
+
+def arrange(layout: Layout, devices: Sequence[Any]) -> np.ndarray:
+    """The devices in the mesh's shape. Only the dcn_parallelism factor of an axis crosses slices."""
+    sizes = [size for _, size in layout.mesh]
+    within = [size // across for size, across in zip(sizes, layout.slices, strict=True)]
+    wanted = math.prod(layout.slices)
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    processes = len({device.process_index for device in devices})
+    if wanted == 1 and (slices == 1 or devices[0].platform != "tpu"):
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    if wanted > 1 and wanted in (slices, processes):
+        return mesh_utils.create_hybrid_device_mesh(
+            within, layout.slices, devices, process_is_granule=wanted != slices, allow_split_physical_axes=True
+        )
+    if devices[0].platform != "cpu":
+        raise UserError(
+            f"dcn_parallelism multiplies to {wanted}, but the number of slices is {slices}. Make them equal."
+        )
+    # Simulated slices are runs of consecutive devices.
+    paired = [dimension for axis in range(len(sizes)) for dimension in (axis, axis + len(sizes))]
+    return np.array(devices).reshape(*layout.slices, *within).transpose(paired).reshape(sizes)

@@ -2,35 +2,39 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 import jax
 
 from llmtrain.data.loader import training_batches
-from llmtrain.data.packing import validation_batches
+from llmtrain.data.packing import Batch, validation_batches
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.checkpoints import Checkpoints
 from llmtrain.trainer.cost import flops_per_token, peak_flops
 from llmtrain.trainer.metrics import Metrics, MetricsLog
-from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 10
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Run:
     """A run that is open for training: new, or restored from its folder's newest checkpoint."""
 
-    def __init__(self, plan: Plan, trainer: Trainer, folder: RunFolder, resources: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, resources: ExitStack) -> None:
+        plan = trainer.plan
         config = self.config = plan.config
         self.trainer = trainer
+        self.stop_signal: int | None = None
+        resources.enter_context(self._stop_on_signals())
         resources.enter_context(folder.locked())
-        record = config.model_dump(mode="json"), plan.identity()
-        self.changes = folder.check_resume(*record)
+        record = plan.record()
+        self.changes = folder.check_resume(record)
         if not folder.record.exists():
-            folder.write_record(*record)  # marks the folder as a run before anything else is put in it
+            folder.write_record(record)  # marks the folder as a run before anything else is put in it
 
         batches = training_batches(config, plan.corpus, plan.tokenizer, trainer.host_rows, trainer.place)
         self.batches = resources.enter_context(closing(batches))
@@ -38,60 +42,72 @@ class Run:
             plan.validation, plan.tokenizer, config.train, trainer.host_rows
         )
         self.checkpoints = resources.enter_context(closing(Checkpoints(folder.checkpoints, config.checkpoint.keep)))
-        if restored := self.checkpoints.restore(trainer.abstract_state):
-            self.state, position = restored
+        if restored := self.checkpoints.restore(trainer.stored_state):
+            stored, position = restored
+            self.state = trainer.from_stored(stored)
             self.batches.set_state(position)
         else:
             self.state = trainer.new_state()
         self.step = int(self.state.step)
-        folder.write_record(*record)
+        folder.write_record(record)
         self.log = resources.enter_context(closing(MetricsLog(folder, self.step)))
 
         peak = peak_flops(trainer.device.device_kind) if config.train.dtype == "bfloat16" else None
         flops = flops_per_token(config.model, trainer.params, config.train.seq_len)
         self.peak_tokens_per_second = peak and peak * plan.layout.devices / flops
-        self.stop_signal: int | None = None
         self.data_ended = False
+        self._read_error: Exception | None = None
         self._skipped_in_a_row = 0
 
-    def train(self, stop_at: int | None) -> Iterator[Metrics]:
-        """Yields each step's metrics. However it ends, other than by a crash, its last step has a checkpoint."""
+    def train(self, stop_at: int | None) -> Generator[Metrics, None, None]:
+        """Yields each step's metrics. Closing it early, like any other orderly end, saves the last step."""
         train = self.config.train
         last_step = min(train.steps, stop_at or train.steps)
-        batch = next(self.batches, None) if self.step < last_step else None
-        self.data_ended = batch is None and self.step < last_step
-        if batch is None:
-            return
-        train_step = self.trainer.compile_step()
+        batch = self._next_batch() if self.step < last_step else None
+        if batch is not None:
+            train_step = self.trainer.compile_step()
         self._last_finish = time.perf_counter()
-        in_flight, read_error, stopping = None, None, False
-        with self._stop_on_signals():
-            while not stopping:
-                self.state, on_device = train_step(self.state, batch)
+        in_flight = None
+        try:
+            while batch is not None:
+                previous = in_flight
+                self.state, in_flight = train_step(self.state, batch)
                 self.step += 1
                 position = self.batches.get_state()
-                if in_flight:  # read one step late, so that the devices always have work queued
-                    yield self._record(self._fetch(in_flight))
-                in_flight = on_device
-                try:
-                    self.data_ended = (batch := next(self.batches, None)) is None
-                except (UserError, OSError) as error:
-                    read_error = error
+                if previous:  # read one step late, so that the devices always have work queued
+                    yield self._record(self._fetch(previous))
+                batch = self._next_batch() if self.step < last_step and not self.stop_signal else None
 
-                finished = self.step == train.steps or self.data_ended
-                stopping = finished or self.step == last_step or bool(self.stop_signal or read_error)
-                validate = self.validation and (finished or self.step % train.eval_every == 0)
-                save = stopping or self.step % self.config.checkpoint.every == 0
-                if validate or save:
+                validate = self.data_ended or self.step == train.steps or self.step % train.eval_every == 0
+                save = self.step % self.config.checkpoint.every == 0
+                if validate or save or batch is None:
                     metrics, in_flight = self._fetch(in_flight), None
                     if validate and self.validation:
                         metrics["eval_loss"] = self.trainer.validation_loss(self.state, self.validation)
                     self._record(metrics)  # before the save, so that a checkpoint never lacks its line
-                    if save:
-                        self.checkpoints.save(self.step, self.state, position)
+                    # While steps are being skipped, the older checkpoints may be the only good ones.
+                    if batch is None or (save and not metrics["skipped"]):
+                        self._save(position)
                     yield metrics
-        if read_error:
-            raise read_error
+        except GeneratorExit:
+            if in_flight:
+                self._record(self._fetch(in_flight))
+            self._save(position)
+            raise
+        if self._read_error:
+            raise self._read_error
+
+    def _next_batch(self) -> Batch | None:
+        try:
+            return next(self.batches)
+        except StopIteration:
+            self.data_ended = True
+        except (UserError, OSError) as error:
+            self._read_error = error  # raised once the steps so far are saved
+        return None
+
+    def _save(self, position: dict[str, Any]) -> None:
+        self.checkpoints.save(self.step, self.trainer.to_stored(self.state), position)
 
     def _fetch(self, on_device: dict[str, jax.Array]) -> Metrics:
         metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
@@ -114,7 +130,7 @@ class Run:
 
     @contextmanager
     def _stop_on_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM asks for a checkpoint and a stop; a second one has its usual effect."""
+        """The first signal asks for a checkpoint and a stop; a second one has its usual effect."""
 
         def restore_handlers() -> None:
             for number, handler in previous.items():
@@ -124,7 +140,9 @@ class Run:
             self.stop_signal = number
             restore_handlers()
 
-        previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        # One that is ignored, as under nohup, stays so.
+        numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, request_stop) for number in numbers}
         try:
             yield
         finally:
@@ -132,7 +150,7 @@ class Run:
 
 
 @contextmanager
-def open_run(plan: Plan, trainer: Trainer, folder: RunFolder) -> Iterator[Run]:
+def open_run(trainer: Trainer, folder: RunFolder) -> Iterator[Run]:
     """Leaving it waits for the last checkpoint to be written, then frees the folder."""
     with ExitStack() as resources:
-        yield Run(plan, trainer, folder, resources)
+        yield Run(trainer, folder, resources)

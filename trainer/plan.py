@@ -1,5 +1,6 @@
 """The one description of a run that every command prints, compiles or trains. It needs no JAX."""
 
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,50 +9,41 @@ from typing import Any
 from llmtrain.data.corpus import Corpus, builtin_corpora, find_files, open_corpus
 from llmtrain.data.sharding import Read, compute_file_sharding
 from llmtrain.data.tokenizer import HuggingFaceTokenizer, Tokenizer, load_tokenizer
+from llmtrain.models.schedule import Schedule, plan_schedule
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import Layout, resolve_layout
 from llmtrain.presets.paths import local_path
-from llmtrain.presets.resolve import MESH_KEYS, merge_settings
+from llmtrain.presets.preset_file import RULE_FILE_KEYS
+from llmtrain.presets.resolve import flatten, merge_settings
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
 from llmtrain.presets.validate import validate
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.batch_size import batch_shards, fit_batch
+from llmtrain.trainer.run_folder import Record, RunFolder
 
 # These belong to a launch, not to a run: a resumed run does not inherit them.
-LAUNCH_KEYS = (*MESH_KEYS, "custom_mesh_and_rule", "parallelism")
+LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with every derived value filled in
     layout: Layout
+    schedule: Schedule | None
     hosts: int
     tokenizer: Tokenizer
     corpus: Corpus | None  # None for random tokens
     validation: Corpus | None
     notes: tuple[str, ...]
+    derived: tuple[str, ...]  # the keys that were left for the plan to fill in
 
     def reads(self) -> list[list[Read]]:
         """Each host's rows in the first epoch."""
         return compute_file_sharding(self.corpus.row_counts if self.corpus else [], self.hosts)
 
-    def batch_fault(self) -> str | None:
-        """Why the batch cannot be divided among the hosts, devices and microbatches, if it cannot."""
-        train, layout = self.config.train, self.layout
-        shards = layout.get_mesh_axes_size(layout.get_logical_rule_contents("activation_batch"))
-        needs = {
-            f"{shards} batch shards x train.grad_accum={train.grad_accum}": shards * train.grad_accum,
-            "the devices in data_sharding": layout.get_mesh_axes_size(layout.data_axes),
-            "the hosts": self.hosts,
-        }
-        for reason, multiple in needs.items():
-            if train.batch_size % multiple:
-                return (
-                    f"train.batch_size={train.batch_size} is not a multiple of {multiple} ({reason}). "
-                    f"Try train.batch_size={-(-train.batch_size // multiple) * multiple}."
-                )
-        return None
+    def record(self) -> Record:
+        return Record(self.config.model_dump(mode="json"), list(self.derived), self._identity())
 
-    def identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint's weights and data position to keep their meaning."""
         config = self.config
         return {
@@ -60,16 +52,19 @@ class Plan:
             "train.batch_size": config.train.batch_size,
             "train.seq_len": config.train.seq_len,
             "data.tokenizer": self.tokenizer.fingerprint,
+            "data.column": config.data.column,
             "data.path": self.corpus.fingerprint() if self.corpus else [SYNTHETIC],
         }
 
 
 def resolve_config(presets: Sequence[str], overrides: Sequence[str]) -> Config:
-    """If run.dir holds a checkpoint, the settings that it was trained with replace the defaults."""
+    """If run.dir holds a run, its settings replace the defaults."""
     settings = merge_settings(presets, overrides)
     run_dir = validate({"run": settings["run"]}).run.dir
-    if record := RunFolder(run_dir).resumable_record() if run_dir else None:
-        stored = {key: value for key, value in record["config"].items() if key not in LAUNCH_KEYS}
+    if run_dir and (record := (folder := RunFolder(run_dir)).read_record()):
+        stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
+        if not folder.has_trained():  # anything may still change, so derive afresh
+            stored |= dict.fromkeys(record.derived)
         settings = merge_settings(presets, overrides, stored)
     return validate(settings)
 
@@ -79,13 +74,21 @@ def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
         raise UserError(f"{devices} devices do not divide among {hosts} hosts. Give --devices a multiple of {hosts}.")
     layout = resolve_layout(config, devices)
     tokenizer = load_tokenizer(config.data.tokenizer)
-    config = _with_derived_values(config, tokenizer)
-    return Plan(config, layout, hosts, tokenizer, *_open_data(config.data))
+    given, config = config, _with_derived_values(config, tokenizer, fit_batch(config, layout, hosts))
+    filled = dict(flatten(config.model_dump()))
+    derived = tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None)
+    rows = config.train.rows // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
+    schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
+    corpus, validation, notes = _open_data(config.data)
+    if (config.optimizer.warmup_steps or 0) > config.train.steps:
+        notes += ("The warm-up is longer than the run, so the learning rate never reaches its peak.",)
+    return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived)
 
 
-def _with_derived_values(config: Config, tokenizer: Tokenizer) -> Config:
+def _with_derived_values(config: Config, tokenizer: Tokenizer, batch_size: int) -> Config:
     settings = config.model_dump(mode="json")
     model, optimizer, data = settings["model"], settings["optimizer"], settings["data"]
+    settings["train"]["batch_size"] = batch_size
     if model["vocab_size"] is None:
         model["vocab_size"] = -(-tokenizer.vocab_size // 64) * 64  # whole tiles, and room to shard
     reads_text = data["path"] != SYNTHETIC or data["eval_path"]
@@ -108,7 +111,8 @@ def _with_derived_values(config: Config, tokenizer: Tokenizer) -> Config:
 
 
 def _absolute(path: str) -> str:
-    return str(local_path(path).absolute())
+    local = local_path(path)
+    return str(local.absolute() if local.exists() else Path(glob.escape(str(Path.cwd()))) / local)
 
 
 def _open_data(data: DataConfig) -> tuple[Corpus | None, Corpus | None, tuple[str, ...]]:

@@ -7,13 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.resolve import flatten
 
 FORMAT_VERSION = 1
+
+
+class Record(NamedTuple):
+    config: dict[str, Any]
+    derived: list[str]
+    identity: dict[str, Any]
 
 
 class RunFolder:
@@ -30,41 +36,42 @@ class RunFolder:
         name = "".join(character if character.isalnum() else "-" for character in model_name[:40])
         return cls(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(2)}")
 
-    def resumable_record(self) -> dict[str, Any] | None:
-        """The stored record, or None if there is no checkpoint to resume from."""
+    def has_trained(self) -> bool:
+        return (self.metrics.exists() and self.metrics.stat().st_size > 0) or any(self.checkpoints.glob("*"))
+
+    def read_record(self) -> Record | None:
         if not self.record.exists():
             if taken := [path for path in (self.metrics, self.checkpoints) if path.exists()]:
                 raise UserError(f"{self.path} has {taken[0].name} but no run.json. Choose another run.dir.")
             return None
         try:
-            record = json.loads(self.record.read_bytes())
-            if (found := record["format_version"]) != FORMAT_VERSION:
+            stored = json.loads(self.record.read_bytes())
+            if (found := stored["format_version"]) != FORMAT_VERSION:
                 raise UserError(
                     f"{self.path} has format {found}; this release reads {FORMAT_VERSION}. Upgrade llmtrain."
                 )
-            record = {key: dict(record[key]) for key in ("config", "identity")}
+            return Record(dict(stored["config"]), list(stored["derived"]), dict(stored["identity"]))
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{self.record} is not a run record. Restore it, or choose another run.dir.") from None
-        return record if any(path.name.isdigit() for path in self.checkpoints.glob("*")) else None
 
-    def check_resume(self, config: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    def check_resume(self, new: Record) -> list[str]:
         """Refuses to continue as a different run, and returns the changes that are allowed."""
-        record = self.resumable_record()
-        if record is None:
+        old = self.read_record()
+        if old is None or not self.has_trained():
             return []
-        if conflicts := _differences(record["identity"], identity):
+        if conflicts := _differences(old.identity, new.identity):
             raise UserError(
                 f"{self.path} holds a different run. Undo these changes, or choose another run.dir:\n  "
                 + "\n  ".join(conflicts[:8])
             )
         sections = ("train", "optimizer", "data", "checkpoint")
-        return _differences(*({name: side[name] for name in sections} for side in (record["config"], config)))
+        return _differences(*({name: record.config[name] for name in sections} for record in (old, new)))
 
-    def write_record(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
+    def write_record(self, record: Record) -> None:
         versions = {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}
-        record = {"format_version": FORMAT_VERSION, "versions": versions, "config": config, "identity": identity}
+        stored = {"format_version": FORMAT_VERSION, "versions": versions, **record._asdict()}
         draft = self.record.with_suffix(".tmp")
-        draft.write_text(json.dumps(record, indent=1) + "\n")
+        draft.write_text(json.dumps(stored, indent=1) + "\n")
         draft.replace(self.record)
 
     @contextmanager

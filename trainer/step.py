@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from llmtrain.data.packing import Batch, pack
 from llmtrain.models.compute import Compute
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.router import RouterStats, rebalance
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
-from llmtrain.presets.layout import Layout
-from llmtrain.presets.schema import Config
 from llmtrain.trainer.devices import make_mesh
 from llmtrain.trainer.optimizer import learning_rate, make_optimizer
+from llmtrain.trainer.placement import Placement
+from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.tensors import check_sharding
 
 Arrays = dict[str, Array]
 
@@ -31,55 +31,67 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
+def _shardings(abstract: TrainState) -> TrainState:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
+
+
 class Trainer:
-    def __init__(self, config: Config, layout: Layout) -> None:
-        self.config = config
-        mesh, train = make_mesh(layout), config.train
-        self.device = mesh.devices.flat[0]
-        self.compute = Compute(mesh, layout, self.device.platform, train.dtype, train.remat, train.scan_layers)
-        self.model = Decoder(config.model)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config = plan, plan.config
+        layout, train = plan.layout, plan.config.train
+        self.model = Decoder(self.config.model)
         self.variables = named_variables(self.model)
         self.params = named_variables(self.model, nnx.Param)
-        for name, variable in self.variables.items():
-            layout.shard_shape(name, variable.shape, variable.logical)
-        self.batch_sharding = NamedSharding(mesh, PartitionSpec(layout.data_axes or None))
+        check_sharding(plan, self.variables)
+        mesh = make_mesh(layout)
+        self.device = mesh.devices.flat[0]
+        self.compute = Compute(
+            mesh, layout, plan.schedule, self.device.platform, train.dtype, train.remat, train.scan_layers
+        )
+        self.placement = Placement(self.variables, self.compute)
+        self.batch_sharding = self.compute.sharding((layout.data_axes,))
+
+    @cached_property
+    def stored_state(self) -> TrainState:
+        """The shapes that a checkpoint holds, whatever the mesh, with shardings to read them in."""
+        return self.placement.describe(jax.eval_shape(self._new_state), stored=True)
 
     @cached_property
     def abstract_state(self) -> TrainState:
-        """Shapes with shardings. Optimizer moments carry their weight's name, and are sharded like it."""
+        return self.placement.describe(jax.eval_shape(self.placement.to_slots, self.stored_state), stored=False)
 
-        def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-            variable = self.variables.get(getattr(path[-1], "key", ""))
-            sharding = self.compute.sharding(() if variable is None else variable.logical)
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    def from_stored(self, state: TrainState) -> TrainState:
+        return self._convert(self.placement.to_slots, state, self.abstract_state)
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self._new_state))
+    def to_stored(self, state: TrainState) -> TrainState:
+        return self._convert(self.placement.to_layers, state, self.stored_state)
 
     @cached_property
     def host_rows(self) -> Sequence[int]:
         """The rows of a batch that this host's devices hold."""
-        rows = range(self.config.train.batch_size)
+        rows = range(self.config.train.rows)
         held = self.batch_sharding.addressable_devices_indices_map((len(rows),)).values()
         return sorted({row for index in held if index for row in rows[index[0]]})
 
     def place(self, batch: Batch) -> Batch:
         """From this host's rows to a global batch on the devices."""
-        shape = (self.config.train.batch_size, self.config.train.seq_len)
+        shape = (self.config.train.rows, self.config.train.seq_len)
         return Batch(*(jax.make_array_from_process_local_data(self.batch_sharding, rows, shape) for rows in batch))
 
     def new_state(self) -> TrainState:
-        return jax.jit(self._new_state, out_shardings=self._state_shardings())()
+        return self.from_stored(jax.jit(self._new_state, out_shardings=_shardings(self.stored_state))())
 
     def compile_step(self) -> jax.stages.Compiled:
         """(state, batch) to (state, metrics). Compiled from shapes, so nothing is allocated."""
-        shape = (self.config.train.batch_size, self.config.train.seq_len)
+        shape = (self.config.train.rows, self.config.train.seq_len)
         batch = Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=self.batch_sharding) for x in pack([], 0)))
-        step = jax.jit(self._step, out_shardings=(self._state_shardings(), None), donate_argnums=0)
+        step = jax.jit(self._step, out_shardings=(_shardings(self.abstract_state), None), donate_argnums=0)
         return step.lower(self.abstract_state, batch).compile()
 
     def validation_loss(self, state: TrainState, batches: Sequence[Batch]) -> float:
-        sums = [self._evaluate(state.params, state.router, self.place(batch)) for batch in batches]
-        losses, tokens = zip(*jax.device_get(sums), strict=True)
+        # One at a time: independent programs with collectives can starve each other of threads on simulated devices.
+        sums = [jax.device_get(self._evaluate(state.params, state.router, self.place(batch))) for batch in batches]
+        losses, tokens = zip(*sums, strict=True)
         return sum(map(float, losses)) / sum(map(int, tokens))
 
     def gradients(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Arrays, Array, RouterStats | None]:
@@ -95,8 +107,8 @@ class Trainer:
         )
         return grads, loss, stats
 
-    def _state_shardings(self) -> TrainState:
-        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+    def _convert(self, function: Any, state: TrainState, like: TrainState) -> TrainState:
+        return jax.jit(function, out_shardings=_shardings(like))(state) if self.placement.rearranges else state
 
     def _optimizer(self, rate: Array | float) -> optax.GradientTransformation:
         decayed = {name: "norm" not in param.logical for name, param in self.params.items()}
@@ -112,8 +124,7 @@ class Trainer:
 
     def _sums(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, RouterStats | None]:
         model: Decoder = with_values(self.model, params | router)
-        hidden, stats = model(batch.inputs, batch.positions, batch.real, self.compute)
-        return model.loss_sum(hidden, batch.targets, batch.real, self.compute), stats
+        return model.loss_sum(*batch, self.compute)
 
     def _sum_over_microbatches(self, function: Any, batch: Batch) -> Any:
         count = self.config.train.grad_accum
@@ -137,14 +148,15 @@ class Trainer:
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
         config, step, tokens = self.config, state.step + 1, batch.real.sum()
         grads, loss, stats = self.gradients(state.params, state.router, batch)
-        rate = learning_rate(config.optimizer, config.train.steps, step)
+        # When the data runs out, the last batches are part padding. Their tokens must not weigh more than others did.
+        rate = learning_rate(config.optimizer, config.train.steps, step) * (tokens / batch.real.size)
         updates, optimizer = self._optimizer(rate).update(grads, state.optimizer, state.params)
         metrics = {"loss": loss / tokens, "grad_norm": optax.tree.norm(grads), "tokens": tokens, "learning_rate": rate}
         router = state.router
         if stats and config.model.moe:
             router = {name: rebalance(bias, stats.load, config.model.moe.bias_rate) for name, bias in router.items()}
             metrics["balance_loss"] = stats.balance_loss.sum() / tokens
-            metrics["max_expert_load"] = stats.load.max() / stats.load.mean()
+            metrics["max_expert_load"] = stats.load.max() * config.model.moe.experts / (tokens * config.model.moe.top_k)
 
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         updated = optax.apply_updates(state.params, updates), router, optimizer

@@ -5,7 +5,7 @@ Blocks above the diagonal, and blocks that only hold earlier documents, are neve
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,25 @@ from llmtrain.models.kernels.remat import keep_product
 MASKED = -1e30  # finite, so that a block with no visible key gives no NaN
 
 
-def attention(q: Array, k: Array, v: Array, positions: Array, scale: float, block: int, platform: str) -> Array:
-    """q is [batch, length, heads, dim]; k and v may have fewer heads, and v another dim.
+def attention(
+    q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, block: int, platform: str
+) -> Array:
+    """q is [batch, length, heads, dim]; k and v may have fewer heads and another length, and v another dim.
 
-    `positions` is each token's index in its document: a token sees itself and that many tokens before it.
+    Each query sees the keys from its `first_key` to its `last_key`, which are [batch, length].
     """
-    length = q.shape[1]
-    blocks = -(-length // block)
-    padded = (jnp.pad(x, [(0, 0), (0, -length % blocks)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, positions))
-    return _blockwise(*padded, scale, blocks, platform)[:, :length]
+
+    def pad(x: Array) -> Array:
+        padding = -x.shape[1] % _count_blocks(x, block)
+        return jnp.pad(x, [(0, 0), (0, padding)] + [(0, 0)] * (x.ndim - 2), "edge" if x.ndim == 2 else "constant")
+
+    return _blockwise(*map(pad, (q, k, v)), _Visible(pad(first_key), pad(last_key)), scale, block, platform)[
+        :, : q.shape[1]
+    ]
+
+
+def _count_blocks(x: Array, block: int) -> int:
+    return -(-x.shape[1] // block)
 
 
 class _Visible(NamedTuple):
@@ -44,9 +54,9 @@ class _Visible(NamedTuple):
         return jnp.where(visible, contract("bhkd,bhqd->bhkq", k[key_block], q) * scale, MASKED)
 
 
-def _to_blocks(x: Array, blocks: int, kv_heads: int) -> Array:
+def _to_blocks(x: Array, block: int, kv_heads: int) -> Array:
     """To [blocks, batch, kv_heads, rows, dim]. The query heads that share a key head become more rows."""
-    batch, length, _, dim = x.shape
+    (batch, length, _, dim), blocks = x.shape, _count_blocks(x, block)
     grouped = x.reshape(batch, blocks, length // blocks, kv_heads, -1, dim)
     return grouped.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch, kv_heads, -1, dim)
 
@@ -57,24 +67,23 @@ def _from_blocks(x: Array, like: Array) -> Array:
     return by_head.transpose(1, 0, 3, 2, 4).reshape(batch, length, heads, -1)
 
 
-def _in_blocks(q: Array, k: Array, v: Array, positions: Array, blocks: int) -> tuple[Array, Array, Array, _Visible]:
+def _in_blocks(q: Array, k: Array, v: Array, visible: _Visible, block: int) -> tuple[Array, Array, Array, _Visible]:
     kv_heads = k.shape[2]
-    last = jnp.broadcast_to(jnp.arange(q.shape[1]), positions.shape)
-    by_row = (x.reshape(len(x), blocks, -1).swapaxes(0, 1) for x in (last - positions, last))
-    visible = _Visible(*(jnp.tile(x, q.shape[2] // kv_heads) for x in by_row))
-    q, k, v = (_to_blocks(x, blocks, kv_heads) for x in (q, k, v))
+    by_block = (x.reshape(len(x), _count_blocks(q, block), -1).swapaxes(0, 1) for x in visible)
+    visible = _Visible(*(jnp.tile(x, q.shape[2] // kv_heads) for x in by_block))
+    q, k, v = (_to_blocks(x, block, kv_heads) for x in (q, k, v))
     return q, k, v, visible
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
-def _blockwise(q: Array, k: Array, v: Array, positions: Array, scale: float, blocks: int, platform: str) -> Array:
-    return _forward(q, k, v, positions, scale, blocks, platform)[0]
+def _blockwise(q: Array, k: Array, v: Array, spans: _Visible, scale: float, block: int, platform: str) -> Array:
+    return _forward(q, k, v, spans, scale, block, platform)[0]
 
 
 def _forward(
-    q: Array, k: Array, v: Array, positions: Array, scale: float, blocks: int, platform: str
-) -> tuple[Array, tuple[Array, ...]]:
-    all_queries, keys, values, all_visible = _in_blocks(q, k, v, positions, blocks)
+    q: Array, k: Array, v: Array, spans: _Visible, scale: float, block: int, platform: str
+) -> tuple[Array, Any]:
+    all_queries, keys, values, all_visible = _in_blocks(q, k, v, spans, block)
     values_transposed = values.swapaxes(-1, -2)
 
     def query_block(inputs: tuple[Array, _Visible]) -> tuple[Array, Array]:
@@ -97,16 +106,14 @@ def _forward(
 
     out, log_total = lax.map(query_block, (all_queries, all_visible))
     out, log_total = keep_product(_from_blocks(out, q), platform), keep_product(log_total, platform)
-    return out, (q, k, v, positions, out, log_total)
+    return out, (q, k, v, spans, out, log_total)
 
 
-def _backward(
-    scale: float, blocks: int, platform: str, saved: tuple[Array, ...], d_out: Array
-) -> tuple[Array | None, ...]:
-    q, k, v, positions, out, log_total = saved
-    all_queries, keys, values, all_visible = _in_blocks(q, k, v, positions, blocks)
+def _backward(scale: float, block: int, platform: str, saved: Any, d_out: Array) -> tuple[Array | None, ...]:
+    q, k, v, spans, out, log_total = saved
+    all_queries, keys, values, all_visible = _in_blocks(q, k, v, spans, block)
     keys_transposed = keys.swapaxes(-1, -2)
-    mean_d_weight = _to_blocks((out.astype(jnp.float32) * d_out).sum(-1, keepdims=True), blocks, k.shape[2])
+    mean_d_weight = _to_blocks((out.astype(jnp.float32) * d_out).sum(-1, keepdims=True), block, k.shape[2])
 
     def query_block(
         d_kv: tuple[Array, Array], inputs: tuple[_Visible, Array, Array, Array, Array]
@@ -131,7 +138,7 @@ def _backward(
     by_query = (
         all_visible,
         all_queries,
-        _to_blocks(d_out, blocks, k.shape[2]),
+        _to_blocks(d_out, block, k.shape[2]),
         log_total,
         mean_d_weight.swapaxes(-1, -2),
     )

@@ -4,16 +4,26 @@ The loss is a scalar, so its gradient is formed while each chunk's logits are at
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.matmul import contract, sum_outer_products
+from llmtrain.presets.rules import MeshAxes
+
+Chunks = tuple[Array, Array, Array]
 
 
-def cross_entropy_sum(hidden: Array, output: Array, targets: Array, real: Array, chunk: int, platform: str) -> Array:
-    """The loss summed over the `real` tokens. `hidden` is [..., width] and `output` is [width, vocabulary]."""
+def cross_entropy_sum(
+    hidden: Array, output: Array, targets: Array, real: Array, chunk: int, platform: str, vocab_axes: MeshAxes = ()
+) -> Array:
+    """The loss summed over the `real` tokens. `hidden` is [..., width] and `output` is [width, vocabulary].
+
+    With `vocab_axes`, `output` is this device's part of the vocabulary and `targets` count from its start. The
+    result is then this device's term of a sum over those axes, and its gradient is right only as part of that sum.
+    """
     tokens = targets.size
     chunks = -(-tokens // chunk)
     chunk = -(-tokens // chunks)
@@ -22,39 +32,41 @@ def cross_entropy_sum(hidden: Array, output: Array, targets: Array, real: Array,
         flat = x.reshape(tokens, -1)
         return jnp.pad(flat, [(0, chunks * chunk - tokens), (0, 0)]).reshape(chunks, chunk, -1)
 
-    return _chunked(in_chunks(hidden), output, in_chunks(targets), in_chunks(real), platform)
+    return _chunked(platform, vocab_axes, output, (in_chunks(hidden), in_chunks(targets), in_chunks(real)))
 
 
-def _chunk_loss(hidden: Array, output: Array, targets: Array, real: Array) -> tuple[Array, Array]:
+def _chunk_loss(vocab_axes: MeshAxes, output: Array, chunk: Chunks) -> tuple[Array, Array]:
     """One chunk's loss, and its gradient with respect to the logits."""
+    hidden, targets, real = chunk
     logits = contract("td,dv->tv", hidden, output)
-    peak = logits.max(-1, keepdims=True)
-    log_total = peak + jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
-    losses = log_total - jnp.take_along_axis(logits, targets, -1)
+    peak = lax.pmax(logits.max(-1, keepdims=True), vocab_axes)
+    log_total = peak + jnp.log(lax.psum(jnp.exp(logits - peak).sum(-1, keepdims=True), vocab_axes))
+    held_here = real & (targets >= 0) & (targets < logits.shape[-1])
+    loss = jnp.where(held_here, log_total - jnp.take_along_axis(logits, targets, -1, mode="clip"), 0).sum()
     d_logits = (jnp.exp(logits - log_total) - (jnp.arange(logits.shape[-1]) == targets)) * real
-    return (losses * real).sum(), d_logits.astype(hidden.dtype)
+    return loss, d_logits.astype(hidden.dtype)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _chunked(hidden: Array, output: Array, targets: Array, real: Array, platform: str) -> Array:
-    return lax.map(lambda chunk: _chunk_loss(chunk[0], output, *chunk[1:])[0], (hidden, targets, real)).sum()
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> Array:
+    return lax.map(lambda chunk: _chunk_loss(vocab_axes, output, chunk)[0], chunks).sum()
 
 
-def _forward(
-    hidden: Array, output: Array, targets: Array, real: Array, platform: str
-) -> tuple[Array, tuple[Array, Array]]:
-    def add_chunk(d_output: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        loss, d_logits = _chunk_loss(chunk[0], output, *chunk[1:])
-        d_hidden = contract("tv,dv->td", d_logits, output).astype(hidden.dtype)
+def _forward(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(d_output: Array, chunk: Chunks) -> tuple[Array, Any]:
+        loss, d_logits = _chunk_loss(vocab_axes, output, chunk)
+        d_hidden = contract("tv,dv->td", d_logits, output).astype(d_logits.dtype)
         return d_output + sum_outer_products(chunk[0], d_logits, platform), (loss, d_hidden)
 
-    d_output, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros(output.shape), (hidden, targets, real))
-    return losses.sum(), (d_hidden, d_output)
+    d_output, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros(output.shape), chunks)
+    return losses.sum(), (d_output, d_hidden)
 
 
-def _backward(platform: str, saved: tuple[Array, Array], d_loss: Array) -> tuple[Array, Array, None, None]:
-    d_hidden, d_output = saved
-    return (d_hidden * d_loss).astype(d_hidden.dtype), (d_output * d_loss).astype(d_hidden.dtype), None, None
+def _backward(
+    platform: str, vocab_axes: MeshAxes, saved: tuple[Array, Array], d_loss: Array
+) -> tuple[Array, tuple[Array, None, None]]:
+    d_output, d_hidden = ((gradient * d_loss).astype(saved[1].dtype) for gradient in saved)
+    return d_output, (d_hidden, None, None)
 
 
 _chunked.defvjp(_forward, _backward)

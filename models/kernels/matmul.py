@@ -6,10 +6,14 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 
+def _precision(x: Array) -> lax.Precision | None:
+    """Float32 operands keep their bits, which GPUs and TPUs would round away."""
+    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
 def contract(equation: str, left: Array, right: Array) -> Array:
-    """An einsum with a float32 result. Float32 operands keep their bits, which GPUs and TPUs would round away."""
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.einsum(equation, left, right, precision=precision, preferred_element_type=jnp.float32)
+    """An einsum with a float32 result."""
+    return jnp.einsum(equation, left, right, precision=_precision(left), preferred_element_type=jnp.float32)
 
 
 def add_at(totals: Array, index: Array, product: Array) -> Array:
@@ -33,11 +37,10 @@ def _row_major(x: Array) -> Array:
 
 
 def matmul(x: Array, weight: Array, platform: str) -> Array:
-    """[..., m] times a float32 [m, n] weight, in the precision of x."""
+    """[..., m] times an [m, n] weight, in the precision of x."""
     if platform == "cpu":
         return _cpu_matmul(x, weight)
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.matmul(x, weight.astype(x.dtype), precision=precision)
+    return jnp.matmul(x, weight.astype(x.dtype), precision=_precision(x))
 
 
 @jax.custom_vjp

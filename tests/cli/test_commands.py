@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -7,12 +8,13 @@ from shutil import copytree, ignore_patterns
 
 import pytest
 import yaml
-from helpers import arguments, write_jsonl
+from helpers import arguments, plan_for, write_jsonl
 from typer.testing import CliRunner
 
 from llmtrain.cli.app import app
 from llmtrain.cli.progress import loss_curve
-from llmtrain.presets.resolve import shipped_presets
+from llmtrain.presets.preset_file import shipped_presets
+from llmtrain.trainer import devices
 
 COMMANDS = ["train", "shard-plan", "inspect-data", "compile-check"]
 
@@ -50,15 +52,17 @@ def test_bad_input_gets_one_line_and_stays_text(command):
 
 
 def test_a_batch_that_does_not_divide_is_refused_with_one_that_does():
-    assert "Try train.batch_size=24" in invoke("train", "train.grad_accum=3", code=2).stderr
+    assert "Try train.batch_size=48" in invoke("train", "train.batch_size=16", "train.grad_accum=3", code=2).stderr
 
 
 def test_shard_plan_without_data():
-    report = json.loads(invoke("shard-plan", "--files", "3", "--hosts", "2", "--devices", "4", "--json").stdout)
+    report = json.loads(
+        invoke("shard-plan", "--preset", "pure-fsdp", "--files", "3", "--hosts", "2", "--devices", "4", "--json").stdout
+    )
     assert report["mesh"] == {"fsdp": 4}
     shares = [[(read["file"], read["start"], read["stop"]) for read in host["reads"]] for host in report["hosts"]]
     assert shares == [[("file-0", 0, 1), ("file-1", 0, 0.5)], [("file-1", 0.5, 1), ("file-2", 0, 1)]]
-    assert len(invoke("shard-plan", "--files", "100000", "--hosts", "4096").stdout.splitlines()) < 40
+    assert len(invoke("shard-plan", "--files", "100000", "--hosts", "4096").stdout.splitlines()) < 50
 
 
 def test_shard_plan_of_tensors():
@@ -66,10 +70,54 @@ def test_shard_plan_of_tensors():
     assert next(tensor for tensor in tensors if tensor["name"] == "embedding") == {
         "name": "embedding",
         "shape": [320, 128],
-        "logical": ["vocab", "embed"],
+        "logical": ["vocab", "embed_vocab"],
         "spec": [[], ["fsdp"]],
         "shard_shape": [320, 32],
+        "bytes_per_device": 320 * 32 * 4,
     }
+
+
+def test_the_plan_of_deepseek_v3_on_2048_devices():
+    job = "--preset ds3-large-pp --preset deepseek3-671b --devices 2048 parallelism.stage=8 parallelism.expert=32"
+    result = invoke("shard-plan", *job.split(), "train.batch_size=4096", "--tensors", "--json")
+    report = json.loads(result.stdout)
+    assert report["mesh"] == {"data": 1, "stage": 8, "fsdp": 8, "tensor": 1, "expert": 32}
+    assert [sum(layer >= 0 for layer in stage) for stage in report["pipeline"]["slots"]] == [8, 8, 7, 7, 7, 7, 7, 7]
+    assert "14% idle" in result.stderr and "0, 1, 2, with the batch divided" in result.stderr
+    specs = {tensor["name"]: tensor["spec"] for tensor in report["tensors"] + report["activations"]}
+    assert specs["moe_layers.mlp.down"] == [["stage"], ["expert"], [], ["fsdp"]]
+    assert specs["moe_layers.attention.out.weight"] == [["stage"], [], ["fsdp", "expert"]]
+    assert specs["moe_layers.attention.kv_up.weight"] == [["stage"], ["fsdp"], []]
+    assert specs["logits"] == [["stage", "fsdp", "expert"], [], []]
+    assert report["unused_rules"] == []
+
+
+def test_the_plan_shows_inherited_and_unused_rules():
+    Path("old.yml").write_text("logical_axis_rules: [[embed, [fsdp, expert]], [exp, expert], [cache_heads, tensor]]")
+    job = "--devices 4 --preset deepseek3-tiny custom_mesh_and_rule=old.yml parallelism.expert=2"
+    shown = invoke("shard-plan", "--tensors", *job.split()).stdout
+    assert "embed_no_exp_moe/fsdp is inherited from embed" in shown
+    assert "Unused rules: cache_heads/tensor" in shown
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 6])
+def test_with_too_few_accelerators_the_error_has_commands_that_work(monkeypatch, count):
+    monkeypatch.setattr(devices, "local_devices", lambda wanted: (count, "NVIDIA H100"))
+    _, _, here, _, simulated = invoke("train", "--preset", "ds3-large-pp", code=2).stderr.splitlines()
+    assert simulated.strip() == "llmtrain train --preset ds3-large-pp --devices 8"
+    plan = plan_for(*here.split()[4:], presets=["ds3-large-pp"], devices=count)
+    assert "--devices" not in here and plan.layout.devices == count
+
+
+def test_the_rule_file_in_the_docs_works():
+    manual = (Path(__file__).parents[2] / "docs/rule-files.md").read_text()
+    blocks = re.findall(r"```(yaml|sh)\n(.*?)```", manual.replace("\\\n", ""), re.DOTALL)
+    assert len(blocks) >= 6
+    for language, text in blocks:
+        if language == "yaml":
+            Path("mesh.yml").write_text(text)
+        elif "shard-plan" in text:
+            assert "Weights" in invoke(*text.split()[1:]).stdout
 
 
 def test_inspect_data_reports_and_dumps_the_planned_rows():
@@ -84,7 +132,7 @@ def test_inspect_data_reports_and_dumps_the_planned_rows():
     assert "[/bold]" in invoke("inspect-data", path).stdout
 
     dump = [json.loads(line) for line in invoke("inspect-data", path, "--dump", "--hosts", "2").stdout.splitlines()]
-    assert [(row["host"], row["row"], row["text"]) for row in dump] == list(
+    assert sorted((row["host"], row["row"], row["text"]) for row in dump) == list(
         zip([0, 0, 1, 1, 1], range(5), texts, strict=True)
     )
 

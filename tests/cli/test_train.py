@@ -17,11 +17,12 @@ def without_timings(lines):
     return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
 
 
-@pytest.mark.parametrize(("family", "devices"), [("llama", 4), ("deepseek", 2)])
-def test_a_stopped_run_resumes_bit_for_bit(llmtrain, read_metrics, family, devices):
-    job = ["train", "--devices", devices, *arguments(family, "train.steps=8", "train.eval_every=4")]
+@pytest.mark.parametrize(("family", "mesh"), [("llama", "--devices 4"), ("deepseek", "--preset ds3-large-pp")])
+def test_a_stopped_run_resumes_bit_for_bit(llmtrain, read_metrics, family, mesh):
+    job = ["train", *mesh.split(), *arguments(family, "train.steps=8", "train.eval_every=4", "model.layers=4")]
     llmtrain(*job, "run.dir=unbroken")
     stopped = llmtrain(*job, "--stop-at", 3).stdout
+    assert ("simulating 8 devices" in stopped) == (family == "deepseek")
     (folder,) = Path("runs").iterdir()
     assert len(read_metrics(folder)) == 3
 
@@ -42,6 +43,14 @@ def test_it_learns_the_built_in_text_and_logs_it(llmtrain, read_metrics):
     assert "step 150/150" in result.stdout and "\x1b" not in result.stdout
     (events,) = Path("run/tensorboard").iterdir()
     assert events.read_bytes().count(b"grad_norm") == 150
+
+
+def test_a_disk_that_takes_no_checkpoint_gives_a_short_error(executable):
+    command = ["sh", "-c", 'trap "" XFSZ; ulimit -f 40; exec "$@"', "sh", executable, "train"]
+    result = subprocess.run([*command, *arguments("llama", "train.steps=1")], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.startswith("Error: A checkpoint could not be written")
+    assert "Traceback" not in result.stderr
 
 
 def test_ctrl_c_under_the_live_display_saves_and_says_how_to_resume(executable, read_metrics):

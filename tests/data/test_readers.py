@@ -52,7 +52,7 @@ def test_files_as_people_save_them_equal_clean_ones(suffix, start, between):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not JSON"),
         ("a.jsonl", b'{"Text": "a"}', "line 1 has no column 'text'.*Did you mean Text"),
         ("a.jsonl", b'{"text": 3}', "holds int"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "not valid UTF-8"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "half of a surrogate pair"),
         ("a.json", b'[{"text": "a"}]', "not a JSON object"),
         pytest.param("a.jsonl", b"[" * 1_000_000, "nests too deeply", id="nested"),
         ("a.txt", "caf\u00e9".encode("utf-16"), "line 1 is not valid UTF-8"),
@@ -79,15 +79,31 @@ def test_parquet_columns_are_checked_and_null_is_empty_text():
 
 def test_files_folders_globs_and_lists():
     Path("set[1]/.cache").mkdir(parents=True)
-    for name in ("b.jsonl", "a.jsonl", "info.json", ".cache/c.jsonl"):
+    Path("set[1]/run").mkdir()
+    for name in ("b.jsonl", "a.jsonl", "dataset_info.json", "README.txt", ".cache/c.jsonl", "run/run.json"):
         Path("set[1]", name).touch()
     both = [Path("set[1]/a.jsonl"), Path("set[1]/b.jsonl")]
     assert find_files("set[1]") == find_files("*/*.jsonl") == find_files(["set[1]/a.jsonl", "set[1]"]) == both
     with pytest.raises(UserError, match="No data file at"):
         find_files("*.parquet")
-    Path("set[1]/notes.txt").touch()
+    Path("set[1]/c.jsonl.gz").touch()
     with pytest.raises(UserError, match="Pick with a glob"):
         find_files("set[1]")
+
+
+def test_a_glob_works_in_a_folder_whose_name_looks_like_one(monkeypatch):
+    Path("set[1]").mkdir()
+    monkeypatch.chdir("set[1]")
+    write_jsonl("a.jsonl", ["a"])
+    assert plan_for("data.path=['*.jsonl', '../set[1]/a.jsonl']").corpus.rows == 1
+
+
+def test_a_parquet_file_that_is_replaced_is_not_read():
+    pq.write_table(pa.table({"text": TEXTS}), "a.parquet")
+    file = reader("a.parquet")
+    pq.write_table(pa.table({"text": TEXTS[:20]}), "a.parquet")
+    with pytest.raises(UserError, match="changed while"):
+        file.read(0, 1)
 
 
 def test_validation_data_is_kept_out_of_training():

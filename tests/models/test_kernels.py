@@ -9,15 +9,20 @@ from helpers import assert_close, normal, random_batch, temporary_bytes, value_a
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmtrain.models.kernels.attention import attention
+from llmtrain.models.kernels.attention import attention as attention_over_spans
+from llmtrain.models.kernels.experts import routed_experts
 from llmtrain.models.kernels.grouped_matmul import grouped_matmul
 from llmtrain.models.kernels.loss import cross_entropy_sum
 from llmtrain.models.kernels.matmul import matmul
-from llmtrain.models.moe import routed_experts
 
 # "gpu" selects the code that accelerators run; here it runs on the CPU.
 BOTH_PATHS = pytest.mark.parametrize("platform", ["cpu", "gpu"])
 PRECISIONS = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+
+
+def attention(q, k, v, positions, scale, block, platform):
+    index = jnp.broadcast_to(jnp.arange(q.shape[1]), positions.shape)
+    return attention_over_spans(q, k, v, index - positions, index, scale, block, platform)
 
 
 def in_precision(dtype, function):

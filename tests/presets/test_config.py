@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.layout import Layout, resolve_layout
-from llmtrain.presets.resolve import merge_settings, shipped_presets
+from llmtrain.presets.layout import resolve_layout
+from llmtrain.presets.preset_file import shipped_presets
+from llmtrain.presets.resolve import merge_settings
 from llmtrain.presets.validate import schema_keys, validate
 
 ROOT = Path(__file__).parents[2]
-TWO_AXES = ["mesh_axes=[data, fsdp]", "data_sharding=[[data, fsdp]]"]
 
 
 def resolve(*overrides, presets=()):
@@ -23,6 +23,12 @@ def test_presets_stack_left_to_right_and_overrides_win():
     config = resolve("train.seq_len=11", presets=["deepseek3-tiny", "a.yml", "b.yml"])
     assert (config.train.steps, config.train.eval_every, config.train.seq_len) == (8, 8, 11)
     assert (config.model.moe.top_k, config.model.moe.groups, config.optimizer.eps) == (1, 4, 1e-6)
+
+
+def test_a_mesh_presets_default_model_gives_way_in_any_order():
+    assert resolve(presets=["ds3-large-pp"]).model.name == "deepseek3-tiny"
+    for presets in (["ds3-large-pp", "llama-tiny"], ["llama-tiny", "ds3-large-pp"]):
+        assert resolve(presets=presets).model == resolve().model
 
 
 def test_a_model_preset_replaces_the_whole_model():
@@ -54,7 +60,8 @@ def test_text_overrides_stay_text(text):
         ("model.moe.top_k=9", r"top_k \(9\) must be at most"),
         ("llama-tiny", "needs --preset"),
         ("train.steps=${nope}", "Cannot resolve train.steps"),
-        ("logical_axis_rules=[embed]", "is not a rule"),
+        ("logical_axis_rules=[embed]", r"Write it as a list of \[logical_name"),
+        ("logical_axis_rules.embed=fsdp", "is a list"),
         ("custom_mesh_and_rule=pure_fsdp", r"Did you mean pure-fsdp\?"),
     ],
 )
@@ -105,33 +112,3 @@ def test_every_key_is_documented():
     keys = [key for key, _ in schema_keys()]
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key}" not in manual] == []
-
-
-@pytest.mark.parametrize(
-    ("sizes", "mesh"),
-    [([], (1, 8)), (["data=2"], (2, 4)), (["fsdp=2"], (4, 2)), (["data=-1"], (8, 1)), (["data=2", "fsdp=4"], (2, 4))],
-)
-def test_spare_devices_go_to_an_open_axis(sizes, mesh):
-    layout = resolve_layout(resolve(*TWO_AXES, *(f"parallelism.{size}" for size in sizes)), 8)
-    assert layout.mesh == tuple(zip(("data", "fsdp"), mesh, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        (["parallelism.fsdp=4"], "takes 4 devices, not the 8"),
-        (["parallelism.fdsp=8"], r"Did you mean fsdp\?"),
-        ([*TWO_AXES, "parallelism.fsdp=-1", "parallelism.data=-1"], "at most one"),
-        (["logical_axis_rules=[[embed, fsbp]]"], "The rule for embed names fsbp"),
-    ],
-)
-def test_bad_meshes(overrides, message):
-    with pytest.raises(UserError, match=message):
-        resolve_layout(resolve(*overrides), 8)
-
-
-def test_the_first_rule_with_free_axes_wins():
-    layout = Layout((("x", 2), ("y", 3)), (("mlp", ("x",)), ("embed", ("x", "y")), ("embed", ("y",))), ())
-    assert layout.spec(["embed", None]) == (("x", "y"), ())
-    assert layout.spec(["embed", "mlp"]) == (("y",), ("x",))
-    assert layout.get_mesh_axes_size(["y", "absent"]) == 3

@@ -28,9 +28,9 @@ def plan_for(*overrides, presets=(), devices=1, hosts=1):
 
 
 def trainer_for(family, *overrides, devices=1):
-    _, preset, *sizes = arguments(family)
-    plan = plan_for(*sizes, "train.dtype=float32", "model.init_std=0.2", *overrides, presets=[preset], devices=devices)
-    return Trainer(plan.config, plan.layout)
+    _, preset, *small = arguments(family)
+    plan = plan_for(*small, "train.dtype=float32", "model.init_std=0.2", *overrides, presets=[preset], devices=devices)
+    return Trainer(plan)
 
 
 def random_weights(trainer):
@@ -43,9 +43,23 @@ def random_weights(trainer):
     return {name: values.pop(name) for name in trainer.params}, values
 
 
+def on_mesh(trainer, weights):
+    """(params, router) as the trainer holds them: in a pipeline's slots, and sharded."""
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, tuple(trainer.abstract_state[1:3]))
+    return jax.jit(trainer.placement.to_slots, out_shardings=shardings)(weights)
+
+
+def sizes(text):
+    """Words such as stage=2 or pipeline.repeats=1 as overrides, with parallelism as the default section."""
+    return [word if "." in word or word.startswith("custom") else f"parallelism.{word}" for word in text.split()]
+
+
 def random_batch(lengths_by_row, length, seed=0):
     rng = np.random.default_rng(seed)
     return pack([[rng.integers(0, 258, size + 1) for size in row] for row in lengths_by_row], length)
+
+
+RAGGED = random_batch([[24], [5, 9, 10], [1], [], [12, 3], [2] * 12, [23], [7, 7]], 24)
 
 
 def assert_close(actual, expected, tolerance):

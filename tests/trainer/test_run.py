@@ -1,11 +1,12 @@
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import arguments, plan_for, trainer_for, write_jsonl
+from helpers import arguments, plan_for, sizes, trainer_for, write_jsonl
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
@@ -18,7 +19,7 @@ TEXTS = [f"row {index} " * (1 + index % 7) for index in range(40)]
 
 def opened(*overrides, devices=1):
     plan = plan_for(*arguments("llama")[2:], "run.dir=run", "train.steps=4", *overrides, devices=devices)
-    return loop.open_run(plan, Trainer(plan.config, plan.layout), RunFolder(plan.config.run.dir))
+    return loop.open_run(Trainer(plan), RunFolder(plan.config.run.dir))
 
 
 def train(*overrides, stop_at=None, devices=1):
@@ -42,9 +43,13 @@ def test_a_crash_resumes_from_the_last_whole_checkpoint_and_logs_each_step_once(
     assert saved_steps() == [4, 6]
 
 
-def test_a_run_resumes_on_another_mesh():
-    unbroken = train("run.dir=other", "train.dtype=float32")
-    moved = train("train.dtype=float32", stop_at=2, devices=8) + train(devices=1)
+def test_a_run_moves_between_meshes_pipelined_or_not():
+    job = "train.dtype=float32", "model.layers=5", "train.steps=5"
+    unbroken = train("run.dir=other", *job)
+    moved = train(*job, *sizes("stage=2 tensor=2"), stop_at=1, devices=8)
+    moved += train(*job, *sizes("stage=4"), stop_at=2, devices=4)
+    moved += train(*job, stop_at=3, devices=1)
+    moved += train(*job, *sizes("stage=2 context=2 pipeline.repeats=1"), devices=4)
     assert [m["loss"] for m in moved] == pytest.approx([m["loss"] for m in unbroken], rel=1e-5)
 
 
@@ -61,9 +66,11 @@ def test_a_different_run_is_refused_and_the_folder_is_left_alone():
     path = write_jsonl("a.jsonl", TEXTS)
     train(f"data.path={path}", stop_at=1)
     before = Path("run/run.json").read_text()
-    for change in ("model.layers=3", "run.seed=1", "train.batch_size=4", "data.path=synthetic"):
+    for change in ("model.layers=3", "run.seed=1", "train.batch_size=4"):
         with pytest.raises(UserError, match=f"{change.split('=')[0]}: was .*, now "):
             train(change)
+    with pytest.raises(UserError, match=r"data\.path: was a\.jsonl .*, now synthetic"):
+        train("data.path=synthetic")
     write_jsonl(path, [*TEXTS[:-1], TEXTS[-1].upper()])
     with pytest.raises(UserError, match=r"data\.path: was a\.jsonl"):
         train()
@@ -73,6 +80,38 @@ def test_a_different_run_is_refused_and_the_folder_is_left_alone():
     with opened("data.path=run/a.jsonl", "optimizer.learning_rate=0.5") as run:
         assert run.step == 1
         assert "optimizer.learning_rate: was 0.0076, now 0.5" in run.changes
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_again_as_itself():
+    first = train("model.layers=1", "train.steps=2")
+    shutil.rmtree("run/checkpoints")
+    assert plan_for("run.dir=run").config.model.layers == 1
+    with pytest.raises(UserError, match="holds a different run"):
+        train("model.layers=2")
+    assert [m["loss"] for m in train("model.layers=1", "train.steps=2")] == [m["loss"] for m in first]
+
+
+def test_a_run_that_never_took_a_step_may_change():
+    with opened():
+        pass
+    with opened("model.width=64", "train.batch_size=4") as run:
+        assert run.config.optimizer.learning_rate == 0.0048
+
+
+def test_a_reader_that_leaves_early_still_gets_a_checkpoint(read_metrics):
+    with opened("train.steps=100") as run, closing(run.train(None)) as steps:
+        next(steps)
+    assert saved_steps() == [len(read_metrics("run"))] == [2]
+
+
+def test_changed_bytes_in_a_checkpoint_are_refused():
+    train(stop_at=1)
+    largest = max(Path("run/checkpoints").rglob("*"), key=lambda path: path.stat().st_size)
+    content = np.fromfile(largest, np.uint8)
+    content[:: len(content) // 7][1:-1] ^= 0x55
+    content.tofile(largest)
+    with pytest.raises(UserError, match="cannot be restored"):
+        train()
 
 
 def test_two_jobs_cannot_write_one_folder():
@@ -91,7 +130,8 @@ def test_a_folder_from_another_tool_or_a_later_release_is_refused():
 
 def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
     with pytest.raises(UserError, match="not finite for 10 steps"):
-        train("optimizer.learning_rate=1e30", "train.steps=50", "optimizer.warmup_steps=0")
+        train("optimizer.learning_rate=1e30", "train.steps=50", "optimizer.warmup_steps=0", "checkpoint.every=1")
+    assert saved_steps() == [1]
     assert read_metrics("run")[-1]["grad_norm"] is None
 
 

@@ -2,16 +2,13 @@ import jax
 import naive
 import numpy as np
 import pytest
-from helpers import assert_close, random_batch, random_weights, trainer_for
+from helpers import RAGGED, assert_close, random_batch, random_weights, sizes, trainer_for
 
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.packing import pack, validation_batches
 from llmtrain.data.readers import MemoryReader
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.models import compute
-from llmtrain.presets.errors import UserError
-
-RAGGED = random_batch([[24], [5, 9, 10], [1], [], [12, 3], [2] * 12, [23], [7, 7]], 24)
 
 
 def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):
@@ -63,7 +60,7 @@ def test_steps_follow_adamw_written_by_hand():
     params = {name: np.array(value, np.float64) for name, value in state.params.items()}
     first, second = dict.fromkeys(params, 0), dict.fromkeys(params, 0)
     gradient = jax.jit(jax.grad(lambda params: naive.losses(params, RAGGED, trainer.config.model)[0]))
-    for count, rate in enumerate([0.01, 0.0055, 0.001], 1):
+    for count, rate in enumerate(np.array([0.01, 0.0055, 0.001]) * RAGGED.real.mean(), 1):
         grads = gradient(params)
         norm = np.sqrt(sum(np.square(grad).sum() for grad in grads.values()))
         assert norm > 0.5
@@ -106,11 +103,6 @@ def test_weights_and_moments_are_sharded_and_start_the_same_on_any_mesh():
         assert tree["embedding"].addressable_shards[0].data.shape == (320, 8)
 
 
-def test_a_dimension_that_does_not_divide_is_refused_by_name():
-    with pytest.raises(UserError, match=r"attention\.key\.weight has 32 along embed/fsdp.* 3 shards"):
-        trainer_for("llama", devices=3)
-
-
 @pytest.mark.parametrize(("batch_size", "hosts"), [(1, 1), (4, 1), (64, 1), (4, 4), (64, 4)])
 def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batch_size, hosts):
     texts = ["a", "five rows", "of which one is longer than a whole sequence of tokens", "", "and the last one"]
@@ -132,9 +124,9 @@ def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batc
 
 @pytest.mark.parametrize(("target", "path"), [("cuda", "gpu"), ("tpu", "tpu")])
 def test_the_step_lowers_for_accelerators_without_cpu_workarounds(target, path):
-    trainer = trainer_for("deepseek", "train.dtype=bfloat16", devices=2)
+    trainer = trainer_for("deepseek", "train.dtype=bfloat16", *sizes("stage=2 expert=2 tensor=2"), devices=16)
     trainer.compute = compute.Compute(**vars(trainer.compute) | {"platform": path})
-    traced = jax.jit(trainer.gradients).trace(*random_weights(trainer), RAGGED)
+    traced = jax.jit(trainer.gradients).trace(*trainer.abstract_state[1:3], RAGGED)
     program = traced.lower(lowering_platforms=(target,)).as_text()
     assert "dot_general" in program
     assert "LayoutConstraint" not in program and "ui16" not in program

@@ -1,0 +1,62 @@
+"""The logical axes of the activations, and the mesh axes that the kernels run on. The plan and the model share them."""
+
+from typing import NamedTuple
+
+from llmtrain.presets.layout import Layout, LogicalAxes, Spec
+from llmtrain.presets.rules import MeshAxes, without
+from llmtrain.presets.schema import ModelConfig
+
+RESIDUAL = ("activation_batch", "activation_norm_length", "activation_embed")
+HEADS = ("activation_batch", "activation_length", "activation_heads", None)
+MLP_HIDDEN = ("activation_batch", "activation_length", "activation_mlp")
+LOGITS = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")
+MOE_TOKENS = ("activation_batch_moe", "activation_norm_length_moe", "activation_embed_moe")
+EXPERT_HIDDEN = ("exp", "activation_batch_no_exp_moe", "activation_length_no_exp_moe", "mlp_moe")
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    logical: LogicalAxes
+    spec: Spec
+
+
+class ExpertAxes(NamedTuple):
+    experts: MeshAxes
+    batch: MeshAxes  # with `length`, how tokens are divided before they travel; together they hold `experts`
+    length: MeshAxes
+    hidden: MeshAxes
+
+
+def expert_axes(layout: Layout) -> ExpertAxes:
+    experts, batch, length, hidden = map(layout.get_logical_rule_contents, EXPERT_HIDDEN)
+    batch = without(batch, experts)
+    length = without(length, experts + batch)
+    # Each expert axis divides the senders' tokens too: by batch where it does so elsewhere, else by length.
+    batches = layout.get_logical_rule_contents(MOE_TOKENS[0]) + layout.get_logical_rule_contents(RESIDUAL[0])
+    by_length = without(experts, batches)
+    return ExpertAxes(
+        experts, batch + without(experts, by_length), length + by_length, without(hidden, experts + batch + length)
+    )
+
+
+def context_axes(layout: Layout) -> MeshAxes:
+    return layout.inside_a_stage().spec(HEADS)[1]
+
+
+def layer_activations(model: ModelConfig, stack: str, rows: int, length: int, layout: Layout) -> list[Tensor]:
+    def tensor(name: str, logical: LogicalAxes, *sizes: int) -> Tensor:
+        return Tensor(f"{stack}: {name}", (rows, length, *sizes), logical, layout.spec(logical))
+
+    key_size = model.head_size + (model.mla.rope_dim if model.mla else 0)
+    common = [tensor("residual", RESIDUAL, model.width), tensor("queries", HEADS, model.heads, key_size)]
+    if stack == "dense_layers" or not (moe := model.moe):
+        return [*common, tensor("mlp hidden", MLP_HIDDEN, model.mlp_width)]
+    axes = expert_axes(layout)
+    sent = Tensor(
+        f"{stack}: routed hidden",
+        (rows, length, moe.top_k, moe.width),
+        (*EXPERT_HIDDEN[1:3], None, "mlp_moe"),
+        (axes.batch, axes.length, (), axes.hidden),
+    )
+    return [*common, tensor("moe input", MOE_TOKENS, model.width), sent]

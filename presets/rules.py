@@ -1,0 +1,62 @@
+"""Sharding rules, and what a logical name falls back on when it has none."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MeshAxes = tuple[str, ...]
+
+
+class Rule(NamedTuple):
+    name: str
+    axes: MeshAxes
+    written: int  # the place, in logical_axis_rules, of the rule that this one is or inherits from
+
+
+# Nearest first. A name with no rule of its own takes all the rules of the first relative that has some.
+RELATIVES = {
+    "embed_attn": ("embed",),
+    "embed_vocab": ("embed",),
+    "q_heads": ("heads",),
+    "kv_heads": ("heads",),
+    "embed_moe": ("embed",),
+    "embed_no_exp_moe": ("embed_moe", "embed_no_exp", "embed"),
+    "mlp_moe": ("mlp",),
+    "activation_embed_and_logits_batch": ("activation_batch",),
+    "activation_norm_length": ("activation_length",),
+    "activation_heads": ("heads", "q_heads"),
+    "activation_mlp": ("mlp",),
+    "activation_vocab": ("vocab",),
+    "activation_embed_moe": ("activation_embed",),
+    "activation_batch_moe": ("activation_batch",),
+    "activation_batch_no_exp_moe": ("activation_batch_moe", "activation_batch_no_exp", "activation_batch"),
+    "activation_norm_length_moe": ("activation_norm_length", "activation_length"),
+    "activation_length_no_exp_moe": ("activation_length_moe", "activation_length_no_exp", "activation_length"),
+}
+
+
+def with_inherited(written: Sequence[tuple[str, MeshAxes]]) -> tuple[Rule, ...]:
+    """The rules as written, each followed by those that inherit from it."""
+    first = dict(reversed(written))
+    heirs: dict[str, list[str]] = {}
+    for name, relatives in RELATIVES.items():
+        if name not in first and (relative := next((other for other in relatives if other in first), None)):
+            heirs.setdefault(relative, []).append(name)
+
+    def axes_in_use(heir: str, relative: str) -> MeshAxes:
+        """What the heir's tensors have spoken for. Inheriting these too would leave a dimension replicated."""
+        if "_no_exp" in heir or heir == "mlp_moe":
+            return first.get("exp", ())
+        if heir.startswith("activation") and not relative.startswith("activation"):
+            tokens = ("activation_batch", "activation_length", "activation_embed_and_logits_batch")
+            return tuple(axis for name in tokens for axis in first.get(name, ()))
+        return ()
+
+    rules = []
+    for index, (name, axes) in enumerate(written):
+        rules.append(Rule(name, axes, index))
+        rules += [Rule(heir, without(axes, axes_in_use(heir, name)), index) for heir in heirs.get(name, ())]
+    return tuple(rules)
+
+
+def without(axes: MeshAxes, removed: Sequence[str]) -> MeshAxes:
+    return tuple(axis for axis in axes if axis not in removed)

@@ -1,0 +1,41 @@
+from functools import partial
+
+import jax
+import naive
+import numpy as np
+import pytest
+from helpers import assert_close, normal, value_and_grads
+from jax.sharding import Mesh, PartitionSpec
+
+from llmtrain.models.exchange import exchanged_experts
+from llmtrain.models.kernels.experts import routed_experts
+
+TOKENS, EXPERTS = 64, 8
+ROUTES = {
+    "balanced": np.arange(2 * TOKENS).reshape(-1, 2) % EXPERTS,
+    "random": np.argsort(np.random.default_rng(0).random((TOKENS, EXPERTS)))[:, :2],
+    "all-to-one-device": np.tile([6, 7], (TOKENS, 1)),
+    "all-to-one-expert": np.tile([3, EXPERTS], (TOKENS, 1)),
+    "one-skewed-sender": np.where(np.arange(TOKENS)[:, None] < 16, [0, 1], [2, 5]),
+    "mostly-padding": np.where(np.arange(TOKENS)[:, None] == 40, [0, 4], EXPERTS),
+}
+
+
+def on_four_devices(local):
+    split = PartitionSpec("e")
+    kernel = partial(exchanged_experts, local, ("e",))
+    return jax.shard_map(kernel, mesh=Mesh(jax.devices()[:4], "e"), in_specs=split, out_specs=split, check_vma=False)
+
+
+@pytest.mark.parametrize("experts", ROUTES.values(), ids=ROUTES)
+def test_no_token_is_dropped_and_no_buffer_grows_under_skew(experts):
+    buffer_rows = set()
+
+    def local(rows, *rest):
+        buffer_rows.add(len(rows))
+        return routed_experts(rows, *rest, tile=8, platform="cpu")
+
+    inputs = normal((TOKENS, 8), experts.shape, (EXPERTS, 8, 2, 6), (EXPERTS, 6, 8))
+    actual = value_and_grads(lambda x, *rest: on_four_devices(local)(x, experts, *rest), *inputs)
+    assert_close(actual, value_and_grads(lambda x, *rest: naive.routed_experts(x, experts, *rest), *inputs), 1e-5)
+    assert buffer_rows == {40}  # a balanced load is 32 rows, and the worst 128
