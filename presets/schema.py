@@ -143,7 +143,7 @@ class RunConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = 500
+    steps: Count = 300
     batch_size: Count | None = None
     seq_len: Count = 128
     grad_accum: Count = 1
