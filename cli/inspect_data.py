@@ -2,17 +2,18 @@
 
 import json
 from contextlib import closing
-from dataclasses import asdict
-from itertools import chain
+from dataclasses import asdict, replace
+from itertools import chain, product
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 from rich.console import Console
 
 from llmtrain.cli.options import DryRun, Hosts, Json, Presets, print_config, show_plan
 from llmtrain.cli.output import make_console, make_table, printable
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.lanes import LaneSource
+from llmtrain.data.lanes import SharedSource
 from llmtrain.data.survey import measure_throughput, survey
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
@@ -43,13 +44,15 @@ def inspect_data(
         return print_config(console, plan)
     if plan.corpus is None:
         raise UserError("data.path=synthetic is random tokens, with no rows to inspect. Give a file, folder or glob.")
+    config = plan.config
+    if "model.vocab_size" in plan.derived and not plan.tokenizer.marks_ids:  # no vocabulary is known to check ids by
+        config = config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": None})})
+    corpus, plan = plan.corpus, replace(plan, config=config)
     if dump:
-        return _dump(plan, plan.corpus)
+        return _dump(plan, corpus)
 
-    train = plan.config.train
-    report = {"format": plan.corpus.format, "files": len(plan.corpus.files), "rows": plan.corpus.rows}
-    report |= asdict(found := survey(plan.corpus, plan.tokenizer))
-    report["full_steps_per_epoch"] = -(-found.estimated_tokens // (train.rows * train.seq_len))
+    report = {"format": corpus.format, "files": len(corpus.files), "rows": corpus.rows}
+    report |= asdict(survey(config, corpus, plan.tokenizer))
     if throughput:
         report |= _time_first_host(plan)
     if as_json:
@@ -76,11 +79,12 @@ def _rows_of(host: int, plan: Plan) -> range:
 
 
 def _dump(plan: Plan, corpus: Corpus) -> None:
-    source = LaneSource(plan.config, corpus, plan.tokenizer)
+    sources = [SharedSource(plan.config, source, plan.tokenizer) for source in corpus.sources]
     for host in range(plan.hosts):
-        for lane in _rows_of(host, plan):
-            for row in chain.from_iterable(source.read_blocks(lane, epoch=0)):
-                print(json.dumps({"host": host, "file": row.file, "row": row.number, "text": row.text}))
+        for source, lane in product(sources, _rows_of(host, plan)):
+            for file, row, value in chain.from_iterable(source.read_blocks(lane, epoch=0)):
+                content = {"text": None, "ids": value.tolist()} if isinstance(value, np.ndarray) else {"text": value}
+                print(json.dumps({"host": host, "file": file, "row": row, **content}))
 
 
 def _time_first_host(plan: Plan) -> dict[str, float]:
@@ -93,13 +97,25 @@ def _time_first_host(plan: Plan) -> dict[str, float]:
 def _print_report(console: Console, report: dict[str, Any]) -> None:
     table = make_table("Data")
     for name, value in report.items():
-        if name == "samples":
-            text = "\n".join(printable(repr(sample[:90]) + "..." * (len(sample) > 90)) for sample in value)
-        elif isinstance(value, dict):
-            text = ", ".join(f"{key} {number:,}" for key, number in value.items())
-        else:
-            text = (
-                value if isinstance(value, str) else f"{value:,.3f}" if value % 1 and value < 100 else f"{value:,.0f}"
-            )
-        table.add_row(name.replace("_", " "), text)
+        table.add_row(name.replace("_", " "), printable(_describe(name, value)))
     console.print(table)
+
+
+def _describe(name: str, value: Any) -> str:
+    if name == "samples":
+        return "\n".join(
+            " ┃ ".join(repr(_shortened(piece)) for piece in row[:4]) + " ┃ ..." * (len(row) > 4) for row in value
+        )
+    if name == "histogram":
+        most = max(value.values())
+        return "\n".join(f"up to {limit:>9,} {'█' * -(-30 * rows // most)} {rows:,}" for limit, rows in value.items())
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {number:,}" for key, number in value.items())
+    if isinstance(value, list | str):
+        return ", ".join(value) if isinstance(value, list) else value
+    return f"{value:.1%}" if name.endswith("fill") else f"{value:.3f}" if name.endswith("entropy") else f"{value:,.0f}"
+
+
+def _shortened(text: str) -> str:
+    """Both ends, since those show where documents meet."""
+    return text if len(text) <= 60 else f"{text[:35]} ... {text[-20:]}"

@@ -1,6 +1,7 @@
 """Shows a plan: each host's rows, and the job."""
 
 import math
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 SHOWN_HOSTS = 16
 SHOWN_READS = 3
+PICTURE_WIDTH = 32
 
 
 def host_reads(plan: Plan, files: int | None = None) -> list[dict[str, Any]]:
@@ -24,7 +26,7 @@ def host_reads(plan: Plan, files: int | None = None) -> list[dict[str, Any]]:
         shares = compute_file_sharding([plan.hosts] * files, plan.hosts)
     else:
         names = [file.name for file in plan.corpus.files] if plan.corpus else []
-        shares = plan.reads()
+        shares = plan.corpus.reads(plan.hosts) if plan.corpus else [[]] * plan.hosts
 
     def bound(row: int) -> float:
         return row / plan.hosts if files else row
@@ -40,28 +42,53 @@ def host_reads(plan: Plan, files: int | None = None) -> list[dict[str, Any]]:
 
 def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
     if files:
-        source = f"{plural(files, 'file')} of equal size"
+        origin = f"{plural(files, 'file')} of equal size"
     elif plan.corpus:
-        source = f"{plural(plan.corpus.rows, 'row')} in {plural(len(plan.corpus.files), plan.corpus.format + ' file')}"
+        origin = f"{plural(plan.corpus.rows, 'row')} in {plural(len(plan.corpus.files), plan.corpus.format + ' file')}"
     else:
-        source = "random tokens"
+        origin = "random tokens"
     rows = make_table(
-        f"Row plan: {source}, {plural(plan.hosts, 'host')}", "host", "share" if files else "rows", "reads"
+        f"Row plan: {origin}, {plural(plan.hosts, 'host')}",
+        "host",
+        "share" if files else "rows",
+        "place in the data",
+        "reads",
     )
     hosts = host_reads(plan, files)
+    sizes: dict[str, float] = {read["file"]: read["stop"] for host in hosts for read in host["reads"]}
     for host in hosts if len(hosts) <= SHOWN_HOSTS else [*hosts[: SHOWN_HOSTS - 1], hosts[-1]]:
         if host["host"] >= SHOWN_HOSTS:
-            rows.add_row("...", "", f"{plural(len(hosts) - SHOWN_HOSTS, 'more host')}; shard-plan --json lists all")
+            rows.add_row("...", "", "", f"{plural(len(hosts) - SHOWN_HOSTS, 'more host')}; shard-plan --json lists all")
         total = sum(read["stop"] - read["start"] for read in host["reads"])
         reads = [
             f"{Path(read['file']).name} [{_number(read['start'])}, {_number(read['stop'])})" for read in host["reads"]
         ]
         if len(reads) > SHOWN_READS:
             reads[1:-1] = [f"{len(reads) - 2:,} more files"]
-        rows.add_row(str(host["host"]), _number(total), printable("; ".join(reads)) or "nothing")
+        rows.add_row(
+            str(host["host"]), _number(total), _picture(host["reads"], sizes), printable("; ".join(reads)) or "nothing"
+        )
     console.print(rows)
+    if plan.corpus and not files and len(sources := plan.corpus.sources) > 1:
+        weights = sum(source.weight for source in sources)
+        for source, path in zip(sources, plan.config.data.paths, strict=True):
+            say(console, f"{source.weight / weights:.1%} of the tokens come from {path} ({plural(source.rows, 'row')})")
     for note in plan.notes:
         say(console, note, "yellow")
+
+
+def _picture(reads: list[dict[str, Any]], sizes: dict[str, float]) -> str:
+    """All files end to end, with a block wherever the host reads and a tick where a file begins."""
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0.0), strict=False))
+    scale = PICTURE_WIDTH / (sum(sizes.values()) or 1)
+    cells = ["·"] * PICTURE_WIDTH
+    for start in list(starts.values())[1:] if len(starts) <= PICTURE_WIDTH // 4 else ():
+        cells[int(start * scale)] = "|"
+    for read in reads:
+        first, last = (round((starts[read["file"]] + read[edge]) * scale) for edge in ("start", "stop"))
+        first = min(first, PICTURE_WIDTH - 1)
+        cells[first : max(last, first + 1)] = "█" * max(last - first, 1)
+    return "".join(cells) if sizes else ""
 
 
 def _number(value: float) -> str:

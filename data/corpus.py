@@ -1,106 +1,121 @@
-"""Finds and opens the files of a data set."""
+"""A data set: one or more weighted sources, each a list of open files."""
 
-import glob
-import re
+import posixpath
+import random
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from llmtrain.data.readers import READERS, MemoryReader, Reader
+import numpy as np
+
+from llmtrain.data.files import DataFile
+from llmtrain.data.readers.base import MemoryReader, Reader, Row
+from llmtrain.data.readers.formats import open_reader
+from llmtrain.data.sharding import Read, compute_file_sharding
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.paths import local_path
 
-NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\..*)?|.*\.md|dataset_infos?\.json", re.IGNORECASE)
+SLOW_SKIP_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    files: tuple[Reader, ...]
+    weight: float = 1.0
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @cached_property
+    def block_rows(self) -> int:
+        """How many rows are held and shuffled together: a power of two that holds 1 to 2 MiB."""
+        rows = (2 << 20) * self.rows // max(sum(file.row_bytes for file in self.files), 1)
+        return 1 << min(max(rows.bit_length() - 1, 0), 12)
+
+    @property
+    def first_file(self) -> Reader:
+        return next(file for file in self.files if file.rows)
+
+    @cached_property
+    def holds_ids(self) -> bool:
+        """Reading the first rows also shows a wrong column now, not after the compile."""
+        file = self.first_file
+        return any(isinstance(row.value, np.ndarray) for row in file.stream(0, min(file.rows, 16)))
+
+    def shares(self, readers: int) -> list[list[Read]]:
+        return compute_file_sharding([file.rows for file in self.files], readers)
+
+    def in_order(self) -> Iterator[Row]:
+        return (row for file in self.files if file.rows for row in file.stream(0, file.rows))
+
+    def slow_layout(self, hosts: int, lanes: int) -> str | None:
+        """What makes a host read more of others' rows than of its own, or a lane pass over much to reach its share."""
+        for readers in (hosts, lanes):
+            for share in filter(None, self.shares(readers)):
+                file, start = self.files[share[0].file], share[0].start
+                skipped = start - file.seek_points[bisect_right(file.seek_points, start) - 1] if file.seek_points else 0
+                wasteful = readers == hosts and skipped >= self.rows // hosts > 0
+                if wasteful or skipped * file.row_bytes > SLOW_SKIP_BYTES * file.rows:
+                    return (
+                        f"Slow to start: {file.name} makes a reader pass over {skipped:,} rows, as {file.seek_advice}."
+                    )
+        return None
 
 
 @dataclass(frozen=True)
 class Corpus:
-    files: tuple[Reader, ...]
+    sources: tuple[Source, ...]
 
     @property
-    def row_counts(self) -> list[int]:
-        return [file.rows for file in self.files]
+    def files(self) -> list[Reader]:
+        return [file for source in self.sources for file in source.files]
 
     @property
     def rows(self) -> int:
-        return sum(self.row_counts)
+        return sum(source.rows for source in self.sources)
 
     @property
-    def text_bytes(self) -> int:
-        return sum(file.text_bytes for file in self.files)
-
-    @cached_property
-    def block_rows(self) -> int:
-        """How many rows are read and shuffled together: a power of two that holds 1 to 2 MiB of text."""
-        rows = (2 << 20) * self.rows // max(self.text_bytes, 1)
-        return 1 << min(max(rows.bit_length() - 1, 0), 12)
+    def holds_ids(self) -> bool:
+        return any(source.holds_ids for source in self.sources)
 
     @property
     def format(self) -> str:
         return "+".join(sorted({file.format for file in self.files}))
 
+    def reads(self, hosts: int) -> list[list[Read]]:
+        """Each host's share of every source, with files numbered as in `files`."""
+        by_host: list[list[Read]] = [[] for _ in range(hosts)]
+        first = 0
+        for source in self.sources:
+            for reads, share in zip(by_host, source.shares(hosts), strict=True):
+                reads += [read._replace(file=first + read.file) for read in share]
+            first += len(source.files)
+        return by_host
+
     def fingerprint(self) -> list[str]:
         """One line a file. Moving the files to another folder keeps it."""
-        return [f"{Path(file.name).name} ({file.rows} rows, checksum {file.checksum:08x})" for file in self.files]
+        return [
+            f"{posixpath.basename(file.name)} ({file.rows} rows, checksum {file.checksum:08x})"
+            + f" in source {index}" * bool(index)
+            for index, source in enumerate(self.sources)
+            for file in source.files
+        ]
 
 
-def find_files(patterns: str | Sequence[str]) -> list[Path]:
-    """Expands files, folders and globs, each in sorted order. A file that is named twice counts once."""
-    files = [file for pattern in ([patterns] if isinstance(patterns, str) else patterns) for file in _expand(pattern)]
-    return list({file.resolve(): file for file in files}.values())
+def open_source(files: Sequence[DataFile], column: str, cache_dir: str | None, weight: float = 1.0) -> Source:
+    pool = ThreadPoolExecutor(8)
+    try:
+        # In an order of this host's own, so that hosts which share a cache index different files at the same time.
+        opening = {file: pool.submit(open_reader, file, column, cache_dir) for file in random.sample(files, len(files))}
+        source = Source(tuple(opening[file].result() for file in files), weight)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if not source.rows:
+        raise UserError(f"There are no rows in {', '.join(file.name for file in files[:3])}. Give data with text.")
+    return source
 
 
-def _expand(pattern: str) -> list[Path]:
-    path = local_path(pattern)
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = {file for match in matches for file in (_data_in(match) if match.is_dir() else [match]) if file.is_file()}
-    if not files:
-        raise UserError(
-            f"No data file at {pattern}. Give a file, a glob, or a folder of .parquet, .jsonl or .txt files."
-        )
-    if len(suffixes := sorted({file.suffix.lower() for file in files})) > 1 and path.is_dir():
-        kinds = " and ".join(suffix or "extensionless" for suffix in suffixes)
-        example = next((suffix for suffix in READERS if suffix in suffixes), ".jsonl")
-        raise UserError(f"{path} holds {kinds} files. Pick with a glob, such as {path}/*{example}")
-    return sorted(files)
-
-
-def _data_in(folder: Path) -> Iterator[Path]:
-    if (folder / "run.json").exists():  # a run folder, with metrics that look like data
-        return
-    for path in folder.iterdir():
-        if not NOT_DATA.fullmatch(path.name):
-            yield from _data_in(path) if path.is_dir() else [path]
-
-
-def open_corpus(paths: Sequence[Path], column: str) -> Corpus:
-    files: list[Reader] = []
-    for path in paths:
-        if path.suffix.lower() not in READERS:
-            raise UserError(f"{path} is not in a known format. Use files that end in {', '.join(READERS)}.")
-        files.append(READERS[path.suffix.lower()](path, column))
-    if not any(file.rows for file in files):
-        raise UserError(
-            f"There are no rows in {', '.join(map(str, paths[:3])) or 'an empty list'}. Give data with text."
-        )
-    return Corpus(tuple(files))
-
-
-def builtin_corpora() -> tuple[Corpus, Corpus]:
-    """Training and validation parts of the Python language reference, which ships with the interpreter."""
-    from pydoc_data.topics import topics
-
-    # Topics quote each other at length; a repeated paragraph would leak into validation.
-    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
-    documents = [""]
-    for paragraph in paragraphs:
-        if len(documents[-1]) > 600:
-            documents.append("")
-        documents[-1] += paragraph + "\n\n"
-    validation = documents[::20]
-    del documents[::20]
-    return (
-        Corpus((MemoryReader("python-reference", documents),)),
-        Corpus((MemoryReader("python-reference-validation", validation),)),
-    )
+def in_memory(name: str, texts: Sequence[str]) -> Corpus:
+    return Corpus((Source((MemoryReader(name, texts),)),))

@@ -1,18 +1,15 @@
 """The training batches of one host, as a Grain data set whose iterators can be saved and restored."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import grain
 
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.lanes import Lane, LaneSource, Position, RandomLane, TextLane
+from llmtrain.data.lanes import OpenLane, lane_opener
 from llmtrain.data.packing import Batch, pack
 from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.presets.schema import Config
-
-OpenLane = Callable[[int, Position | None], Lane]
 
 PREFETCHED_BATCHES = 2
 
@@ -25,8 +22,6 @@ class _LaneIterator(grain.DatasetIterator):
 
     def __next__(self) -> Batch:
         rows = [lane.take(self._length) for lane in self._lanes.values()]
-        if not any(rows):
-            raise StopIteration
         return pack(rows, self._length)
 
     def get_state(self) -> dict[str, Any]:
@@ -53,11 +48,10 @@ def training_batches(
     host_rows: Sequence[int],
     place: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> grain.DatasetIterator:
-    """The `host_rows` of each batch, read and passed through `place` ahead of time. No corpus gives random tokens."""
-    open_lane: OpenLane
-    if corpus is None:
-        open_lane = partial(RandomLane, config.model.vocab_size or tokenizer.vocab_size, config.run.seed)
-    else:
-        open_lane = partial(TextLane, LaneSource(config, corpus, tokenizer))
-    batches = _LaneDataset(open_lane, host_rows, config.train.seq_len).map(place)
+    """The `host_rows` of each batch, read and passed through `place` ahead of time.
+
+    It never ends. After its last epoch a host gives padding, so that hosts whose data ends first stay in step; the
+    data has ended at the first batch that is padding on every host.
+    """
+    batches = _LaneDataset(lane_opener(config, corpus, tokenizer), host_rows, config.train.seq_len).map(place)
     return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=PREFETCHED_BATCHES))

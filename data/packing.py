@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.sharding import compute_file_sharding, cut_into_blocks
 from llmtrain.data.tokenizer import Tokenizer
-from llmtrain.presets.schema import TrainConfig
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.schema import Config
 
 
 class Batch(NamedTuple):
@@ -37,25 +37,25 @@ def pack(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
     return batch
 
 
-def documents_in_order(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    for file, start, stop in cut_into_blocks(compute_file_sharding(corpus.row_counts, 1)[0], corpus.block_rows):
-        yield from tokenizer.documents(corpus.files[file].read(start, stop))
+def _documents_in_order(corpus: Corpus, tokenizer: Tokenizer, vocab_size: int | None) -> Iterator[np.ndarray]:
+    rows = corpus.sources[0].in_order()
+    while chunk := list(islice(rows, 64)):
+        yield from tokenizer.documents(chunk, vocab_size)
 
 
-def validation_batches(
-    corpus: Corpus, tokenizer: Tokenizer, train: TrainConfig, host_rows: Sequence[int]
-) -> list[Batch]:
+def validation_batches(corpus: Corpus, tokenizer: Tokenizer, config: Config, host_rows: Sequence[int]) -> list[Batch]:
     """This host's rows of the batches that hold the corpus's first `eval_sequences` sequences.
 
     A document is cut at multiples of `seq_len` from its own start, never to fill a row. The context of each token,
     and so the loss, is then the same for any batch size and number of hosts.
     """
+    train = config.train
     length, batch_size = train.seq_len, train.rows
 
     def fill_rows() -> Iterator[list[np.ndarray]]:
         row: list[np.ndarray] = []
         free = length
-        for document in documents_in_order(corpus, tokenizer):
+        for document in _documents_in_order(corpus, tokenizer, config.model.vocab_size):
             for start in range(0, len(document) - 1, length):
                 piece = document[start : start + length + 1]
                 if len(piece) - 1 > free:
@@ -66,5 +66,7 @@ def validation_batches(
         yield row
 
     rows = list(islice(fill_rows(), train.eval_sequences))
+    if not any(rows):
+        raise UserError(f"No row of {corpus.files[0].name} has two tokens, so there is nothing to validate on.")
     rows += [[]] * (-len(rows) % batch_size)
     return [pack([rows[first + row] for row in host_rows], length) for first in range(0, len(rows), batch_size)]

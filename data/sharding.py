@@ -1,6 +1,8 @@
 """Which rows each reader takes. The printed plan and the loader both come from here."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -31,7 +33,12 @@ def compute_file_sharding(row_counts: Sequence[int], readers: int) -> list[list[
     return shares
 
 
-def cut_into_blocks(share: Sequence[Read], rows: int) -> list[Read]:
-    return [
-        Read(file, first, min(first + rows, stop)) for file, start, stop in share for first in range(start, stop, rows)
-    ]
+def cut_into_spans(read: Read, seek_points: Sequence[int] | None, rows: int) -> list[Read]:
+    """The parts of a read that can be taken in any order: between seek points, or of `rows` rows if any row is one."""
+    file, start, stop = read
+    inside = (
+        range(start + rows, stop, rows)
+        if seek_points is None
+        else seek_points[bisect_right(seek_points, start) : bisect_left(seek_points, stop)]
+    )
+    return [Read(file, first, last) for first, last in pairwise([start, *inside, stop]) if first < last]

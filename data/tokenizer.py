@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from llmtrain.data.readers.base import Row
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 
@@ -18,28 +19,54 @@ class Tokenizer(ABC):
     bos: int
     eos: int
     fingerprint: str
+    marks_ids = True
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
         """Ids without any added marks."""
 
-    def documents(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text as [bos, *ids, eos]. A text that spells out its own marks does not get them twice."""
-        documents = []
-        for ids in self.encode(texts):
-            ids = ids[1:] if len(ids) and ids[0] == self.bos else ids
-            ids = ids[:-1] if len(ids) and ids[-1] == self.eos else ids
-            document = np.empty(len(ids) + 2, np.int32)
-            document[0], document[1:-1], document[-1] = self.bos, ids, self.eos
+    @abstractmethod
+    def decode(self, ids: np.ndarray, foreign: bool) -> str:
+        """`foreign` ids were read from a file, not made by this tokenizer."""
+
+    def documents(self, rows: Sequence[Row], vocab_size: int | None) -> list[np.ndarray]:
+        """Each row's ids, marked. An id outside the model's vocabulary is refused, because JAX would not raise."""
+        encoded = iter(self.encode([row.value or "" for row in rows if not isinstance(row.value, np.ndarray)]))
+        limit, documents = vocab_size or 2**31, []
+        for file, number, value in rows:
+            given = isinstance(value, np.ndarray)
+            ids = value if isinstance(value, np.ndarray) else next(encoded)
+            document = self.mark(ids) if self.marks_ids or not given else ids
+            if (
+                (given or limit < self.vocab_size)
+                and len(document)
+                and not 0 <= document.min() <= document.max() < limit
+            ):
+                raise UserError(
+                    f"{file}, row {number} holds the id {document.min() if document.min() < 0 else document.max()}, "
+                    f"outside the vocabulary of {limit}. Set data.tokenizer or model.vocab_size to fit the data."
+                )
             documents.append(document)
         return documents
+
+    def mark(self, ids: np.ndarray) -> np.ndarray:
+        """[bos, *ids, eos]. A row that holds its own marks does not get them twice."""
+        ids = ids[1:] if len(ids) and ids[0] == self.bos else ids
+        ids = ids[:-1] if len(ids) and ids[-1] == self.eos else ids
+        document = np.empty(len(ids) + 2, np.int64)  # wide, so that no bad id wraps round into a good one
+        document[0], document[1:-1], document[-1] = self.bos, ids, self.eos
+        return document
 
 
 class ByteTokenizer(Tokenizer):
     vocab_size, bos, eos, fingerprint = 258, 256, 257, "bytes"
+    marks_ids = False  # as the default, it knows nothing of the vocabulary that a file's ids are from
 
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: np.ndarray, foreign: bool) -> str:
+        return " ".join(map(str, ids)) if foreign else bytes(ids[ids < 256].tolist()).decode(errors="replace")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -63,7 +90,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
         # A tokenizer.json may ask for truncation or padding; either would corrupt packed documents.
         encodings = self.backend.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+
+    def decode(self, ids: np.ndarray, foreign: bool) -> str:
+        return self.backend.decode(ids.tolist())
 
     def _find_marks(self) -> tuple[int, int]:
         """Named in tokenizer_config.json, else added by the tokenizer itself, else numbered in config.json."""

@@ -29,6 +29,7 @@ Positive = Annotated[NonNegative, Field(gt=0)]
 Share = Annotated[NonNegative, Field(le=1)]
 Decay = Annotated[NonNegative, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Texts = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 Axes = Annotated[tuple[Text, ...], BeforeValidator(_as_axes), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
@@ -173,11 +174,31 @@ class OptimizerConfig(Section):
 
 
 class DataConfig(Section):
-    path: Text | tuple[Text, ...] | None = None
-    eval_path: Text | tuple[Text, ...] | None = None
-    column: Text = "text"
+    path: Texts | None = None
+    weights: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
+    eval_path: Texts | None = None
+    column: Texts = "text"
+    split: Text = "train"
+    eval_split: Text | None = None
     tokenizer: Text = "bytes"
     epochs: Count | None = None
+    cache_dir: Text | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path or ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """One for each source: each path of a mixture, or else all paths together."""
+        return (self.column,) * len(self.weights or [1]) if isinstance(self.column, str) else self.column
+
+    @model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        paths = len(self.paths)
+        _require(not self.weights or len(self.weights) == paths, f"weights needs one number for each of {paths} paths")
+        _require(len(self.columns) == len(self.weights or [1]), "a list of columns needs one for each of the weights")
+        return self
 
 
 class PipelineConfig(Section):

@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +43,12 @@ def llmtrain(executable):
 @pytest.fixture(scope="session")
 def read_metrics():
     return lambda folder: [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-rounds", type=int, default=60, help="damaged copies to try of each data format")
+
+
+@pytest.fixture
+def fuzz_rounds(request):
+    return request.config.getoption("--fuzz-rounds")

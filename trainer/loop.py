@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from llmtrain.data.loader import training_batches
 from llmtrain.data.packing import Batch, validation_batches
@@ -39,7 +41,7 @@ class Run:
         batches = training_batches(config, plan.corpus, plan.tokenizer, trainer.host_rows, trainer.place)
         self.batches = resources.enter_context(closing(batches))
         self.validation = plan.validation and validation_batches(
-            plan.validation, plan.tokenizer, config.train, trainer.host_rows
+            plan.validation, plan.tokenizer, config, trainer.host_rows
         )
         self.checkpoints = resources.enter_context(closing(Checkpoints(folder.checkpoints, config.checkpoint.keep)))
         if restored := self.checkpoints.restore(trainer.stored_state):
@@ -99,12 +101,14 @@ class Run:
 
     def _next_batch(self) -> Batch | None:
         try:
-            return next(self.batches)
-        except StopIteration:
-            self.data_ended = True
+            batch = next(self.batches)
+            if self.config.data.epochs:  # asked of every host, so that all stop at the same step
+                has_tokens = any(np.asarray(shard.data).any() for shard in batch.real.addressable_shards)
+                self.data_ended = not multihost_utils.process_allgather(has_tokens).any()
+            return None if self.data_ended else batch
         except (UserError, OSError) as error:
             self._read_error = error  # raised once the steps so far are saved
-        return None
+            return None
 
     def _save(self, position: dict[str, Any]) -> None:
         self.checkpoints.save(self.step, self.trainer.to_stored(self.state), position)

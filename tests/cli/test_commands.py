@@ -8,6 +8,7 @@ from shutil import copytree, ignore_patterns
 
 import pytest
 import yaml
+from formats import write
 from helpers import arguments, plan_for, write_jsonl
 from typer.testing import CliRunner
 
@@ -62,6 +63,7 @@ def test_shard_plan_without_data():
     assert report["mesh"] == {"fsdp": 4}
     shares = [[(read["file"], read["start"], read["stop"]) for read in host["reads"]] for host in report["hosts"]]
     assert shares == [[("file-0", 0, 1), ("file-1", 0, 0.5)], [("file-1", 0.5, 1), ("file-2", 0, 1)]]
+    assert "█" * 16 + "|" + "·" * 15 in invoke("shard-plan", "--files", "2", "--hosts", "2").stdout
     assert len(invoke("shard-plan", "--files", "100000", "--hosts", "4096").stdout.splitlines()) < 50
 
 
@@ -129,12 +131,21 @@ def test_inspect_data_reports_and_dumps_the_planned_rows():
     )
     assert {"format": "jsonl", "files": 1, "rows": 5, "empty_rows": 1, "estimated_tokens": 16}.items() < report.items()
     assert report["fill"] == 16 / 128
+    assert (report["columns"], report["histogram"]) == (["text"], {"1": 1, "2": 2, "4": 1, "8": 1})
+    assert sorted(report["samples"][0]) == sorted(texts)
     assert "[/bold]" in invoke("inspect-data", path).stdout
 
     dump = [json.loads(line) for line in invoke("inspect-data", path, "--dump", "--hosts", "2").stdout.splitlines()]
     assert sorted((row["host"], row["row"], row["text"]) for row in dump) == list(
         zip([0, 0, 1, 1, 1], range(5), texts, strict=True)
     )
+
+
+def test_inspect_data_needs_no_vocabulary_for_token_ids():
+    path = write("a.parquet", [[70_000, 2, 3], None, []])
+    report = json.loads(invoke("inspect-data", path, "--json", "train.batch_size=1").stdout)
+    assert (report["null_rows"], report["empty_rows"], report["samples"][0][0]) == (1, 1, "2 3")
+    assert "row 0 holds the id 70000" in invoke("inspect-data", path, "model.vocab_size=70000", code=2).stderr
 
 
 def test_compile_check_says_whether_a_job_fits(llmtrain):

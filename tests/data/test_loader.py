@@ -1,34 +1,46 @@
 import json
 from collections import Counter
 from contextlib import closing
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 import pytest
+from formats import FORMATS, write
+from helpers import plan_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmtrain.data.corpus import Corpus
+from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.loader import training_batches
-from llmtrain.data.readers import MemoryReader
+from llmtrain.data.readers.base import MemoryReader
 from llmtrain.data.tokenizer import ByteTokenizer
+from llmtrain.presets.errors import UserError
 from llmtrain.presets.validate import validate
 
 
-class SmallBlocks(Corpus):
-    block_rows = 3
+@pytest.fixture(autouse=True, scope="module")
+def blocks_of_three_rows():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Source, "block_rows", 3)
+        yield
 
 
-def loader(texts, batch_size, length, epochs=None, rows=None, tokenizer=None, seed=0):
+def source(texts, weight=1.0):
+    return Source((MemoryReader("a", texts[:4]), MemoryReader("b", []), MemoryReader("c", texts[4:])), weight)
+
+
+def loader(data, batch_size, length, epochs=None, rows=None, tokenizer=None, seed=0):
+    """`data` is a corpus, a list of texts, or None for random tokens."""
     settings = {"train": {"batch_size": batch_size, "seq_len": length}, "data": {"epochs": epochs}}
     config = validate(settings | {"run": {"seed": seed}})
-    corpus = texts and SmallBlocks((MemoryReader("a", texts[:4]), MemoryReader("b", []), MemoryReader("c", texts[4:])))
+    corpus = Corpus((source(data),)) if isinstance(data, list) else data
     return closing(training_batches(config, corpus, tokenizer or ByteTokenizer(), rows or range(batch_size)))
 
 
 def take(count, *arguments, **options):
+    """`count` batches, or all of them up to the first that is only padding."""
     with loader(*arguments, **options) as batches:
-        return list(islice(batches, count))
+        return list(islice(batches, count) if count else takewhile(lambda batch: batch.real.any(), batches))
 
 
 def documents_by_lane(batches):
@@ -71,22 +83,82 @@ def test_padding_is_told_by_length_when_the_marks_are_id_zero():
     assert batch.real.tolist() == [[True] * 4 + [False] * 2]
 
 
-@given(some_texts | st.none(), st.sampled_from([None, 1, 2]), st.integers(0, 9), st.integers(0, 9))
-def test_resuming_twice_gives_the_batches_of_an_unbroken_run(texts, epochs, first, second):
-    resumed, state = [], None
-    for count in (first, second, 20 - first - second):
-        with loader(texts, 3, 7, epochs) as batches:
-            if state:
-                batches.set_state(json.loads(state))
-            resumed += islice(batches, count)
-            state = json.dumps(batches.get_state())
-    np.testing.assert_array_equal(resumed, take(20, texts, 3, 7, epochs))
+mixtures = st.tuples(some_texts, some_texts).map(lambda pair: Corpus((source(pair[0], 3), source(pair[1]))))
 
 
-@given(some_texts | st.none())
-def test_batches_do_not_depend_on_how_rows_are_split_among_hosts(texts):
-    hosts = [take(8, texts, 4, 5, rows=rows) for rows in ([0, 1], [2], [3])]
-    np.testing.assert_array_equal(np.concatenate(hosts, axis=2), take(8, texts, 4, 5))
+def through_hosts(data, batch_size, length, epochs, legs):
+    """The global batches of a run that is saved and resumed after each (hosts, steps) leg."""
+    steps, state = [], None
+    for hosts, count in legs:
+        parts, saved = [], {}
+        for rows in np.split(np.arange(batch_size), hosts):
+            with loader(data, batch_size, length, epochs, rows.tolist()) as batches:
+                if state:
+                    batches.set_state(json.loads(state))
+                parts.append(list(islice(batches, count)))
+                saved |= batches.get_state()
+        steps += [np.concatenate(step, axis=1) for step in zip(*parts, strict=True)]
+        state = json.dumps(saved)
+    return steps
+
+
+@given(some_texts | mixtures | st.none(), st.sampled_from([None, 1, 2]), st.integers(0, 9), st.integers(0, 9))
+def test_resuming_twice_on_other_hosts_gives_the_batches_of_an_unbroken_run(data, epochs, first, second):
+    resumed = through_hosts(data, 4, 7, epochs, [(4, first), (2, second), (4, 20 - first - second)])
+    np.testing.assert_array_equal(resumed, take(20, data, 4, 7, epochs))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_one_file_on_16_hosts_resumes_exactly_in_every_format(name):
+    texts = [f"row {index} " * (1 + index % 9) for index in range(130)]
+    corpus = plan_for(f"data.path={write(name, texts)}").corpus
+    resumed = through_hosts(corpus, 16, 20, 2, [(16, 3), (2, 14), (4, 43)])
+    unbroken = take(60, corpus, 16, 20, 2)
+    np.testing.assert_array_equal(resumed, unbroken)
+    assert not unbroken[-1].real.any()
+    assert sum(batch.real.sum() for batch in unbroken) == 2 * sum(
+        len(text) + (-1 if ".bin" in name else 1) for text in texts
+    )
+
+
+def test_a_resume_reads_only_from_its_position(monkeypatch):
+    texts = [f"{index:04}" for index in range(3000)]
+    with loader(texts, 1, 5) as batches:
+        list(islice(batches, 2500))
+        state = batches.get_state()
+    read, values = [], MemoryReader.values
+    monkeypatch.setattr(MemoryReader, "values", lambda self, a, b: read.append(b - a) or values(self, a, b))
+    with loader(texts, 1, 5) as batches:
+        batches.set_state(state)
+        next(batches)
+    assert 0 < sum(read) <= 12
+
+
+def test_a_host_whose_data_ends_first_gives_padding_until_all_have_ended():
+    texts = ["a", "b" * 39]
+    first, second = ([batch.real.sum() for batch in take(5, texts, 2, 10, 1, rows=[row])] for row in (0, 1))
+    assert (first, second) == ([2, 0, 0, 0, 0], [10, 10, 10, 10, 0])
+
+
+@pytest.mark.parametrize("batch_size", [1, 8, 13])
+def test_a_mixture_keeps_its_weights_in_tokens_whatever_the_rows_lengths(batch_size):
+    corpus = Corpus((source(["a" * 3] * 50, 0.7), source(["b" * 90] * 5, 0.2), source(["c" * 20] * 9, 0.1)))
+    rows = np.array([batch.targets.min(1) for batch in take(200, corpus, batch_size, 8)])
+    for letter, weight in zip(b"abc", (0.7, 0.2, 0.1), strict=True):
+        assert (rows == letter).mean(0) == pytest.approx(weight, abs=0.02)
+        assert (np.abs((rows == letter).sum(1) - weight * batch_size) < 1.01).all()
+
+
+def test_a_mixture_with_epochs_reads_all_of_every_source():
+    short, long = ["a" * 5] * 3, [f"b{index}" for index in range(40)]
+    batches = take(None, Corpus((source(short, 9), source(long))), 2, 4, epochs=2)
+    targets = np.concatenate([batch.targets[batch.real] for batch in batches])
+    assert Counter(targets.tolist()) == Counter([*"".join(short + long).encode(), *[257] * 43] * 2)
+
+
+def test_data_with_nothing_to_predict_is_refused():
+    with pytest.raises(UserError, match="has two tokens"):
+        take(1, plan_for(f"data.path={write('a.jsonl', [[1], [2], []])}").corpus, 2, 4)
 
 
 def test_each_epoch_and_seed_has_its_own_order():

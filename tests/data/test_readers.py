@@ -1,37 +1,90 @@
+import gzip
 import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import plan_for, write_jsonl
+from formats import FORMATS, example, tfrecord, write
+from fsspec.implementations.local import LocalFileOpener
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmtrain.data.corpus import builtin_corpora, find_files, open_corpus
-from llmtrain.data.sharding import compute_file_sharding
+from llmtrain.data.corpus import open_source
+from llmtrain.data.discovery import find_files
+from llmtrain.data.readers.lines import JsonlReader
 from llmtrain.presets.errors import UserError
 
-TEXTS = [f"r\u00f6w {index} \u2028\x85\U0001f600" for index in range(200)]
+TEXTS = [f"r\u00f6w {index} \u2028\x85\u6587\U0001f600" for index in range(200)]
 
 
 def reader(name, column="text"):
-    return open_corpus([Path(name)], column).files[0]
+    return open_source(find_files(name, "train"), column, None).files[0]
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.txt"])
-def test_any_range_reads_the_same_in_every_format(name):
-    pq.write_table(pa.table({"id": range(200), "text": TEXTS}), "a.parquet", row_group_size=90)
-    write_jsonl("a.jsonl", TEXTS)
-    Path("a.txt").write_text("\n".join(TEXTS), encoding="utf-8")
-    file = reader(name)
-    assert file.rows == 200
+def read(file, start=0, stop=None):
+    """Token ids come back as lists, or from Megatron files as the text whose bytes they are."""
+    rows = list(file.stream(start, stop or file.rows))
+    assert [row.number for row in rows] == list(range(start, stop or file.rows))
+    values = [row.value.tolist() if isinstance(row.value, np.ndarray) else row.value for row in rows]
+    return (
+        ["".join(map(chr, ids)).encode("latin-1", "replace").decode(errors="replace") for ids in values]
+        if file.format == "megatron"
+        else values
+    )
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "url"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_range_reads_the_same_in_every_format(name, remote, tmp_path):
+    write(f"my data/{name}", TEXTS)
+    before = sorted(Path("my data").iterdir())
+    if remote:
+        fsspec.filesystem("memory").put("my data", str(tmp_path), recursive=True)
+    file = reader(f"memory://{tmp_path}" if remote else "my data")
+    assert file.rows == 200 and file.name.startswith("memory://") == remote
 
     @given(st.integers(0, 199), st.integers(1, 200))
     def check(start, count):
-        assert file.read(start, min(start + count, 200)) == TEXTS[start : start + count]
+        assert read(file, start, min(start + count, 200)) == TEXTS[start : start + count]
 
     check()
+    assert sorted(Path("my data").iterdir()) == before
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.tfrecord", "a.array_record"])
+def test_columns_of_token_ids_and_nulls(name):
+    ids = [[0, 70_000, 3], [], None, [5]]
+    assert read(reader(write(name, ids))) == ids
+    assert read(reader(write(f"b{name}", ["a", None, ""]))) == ["a", None, ""]
+    assert "text" in reader(name).columns()
+    with pytest.raises(UserError, match=rf"{name}.* has no column 'Text'.* Did you mean text\?"):
+        read(reader(name, "Text"))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.txt", "a.tfrecord", "a.bin"])
+def test_a_host_reads_little_more_than_its_own_bytes(name, monkeypatch):
+    rng = np.random.default_rng(0)
+    file = reader(write(name, [rng.bytes(500).hex() for _ in range(1600)], row_group_size=25))
+    lowest, highest, opened = [], [], LocalFileOpener.__getattr__
+
+    def watching(self, attribute):
+        if attribute.startswith("read") and self.path.endswith(name):
+            lowest.append(self.f.tell())
+            highest.append(os.lseek(self.f.fileno(), 0, os.SEEK_CUR))
+        return opened(self, attribute)
+
+    monkeypatch.setattr(LocalFileOpener, "__getattr__", watching)
+    monkeypatch.setattr(LocalFileOpener, "read", lambda self, *size: watching(self, "read")(*size))
+    read(file, 700, 800)
+    size = Path(name).stat().st_size
+    assert min(lowest) / size > 6 / 16
+    assert (max(highest) - min(lowest)) / size < 1.2 / 16
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
@@ -41,92 +94,95 @@ def test_files_as_people_save_them_equal_clean_ones(suffix, start, between):
     Path(f"clean{suffix}").write_bytes("\n".join(lines).encode())
     Path(f"SAVED{suffix.upper()}").write_bytes((start + between.join(lines) + between).encode())
     clean, saved = reader(f"clean{suffix}"), reader(f"SAVED{suffix.upper()}")
-    assert saved.read(0, saved.rows) == TEXTS
-    assert saved.read(7, 9) == TEXTS[7:9]
-    assert (saved.checksum, saved.text_bytes) == (clean.checksum, clean.text_bytes)
+    assert read(saved) == read(clean) == TEXTS
+    assert read(saved, 7, 9) == TEXTS[7:9]
+    assert (saved.checksum, saved.row_bytes) == (clean.checksum, clean.row_bytes)
+
+
+TWO_RECORDS = tfrecord([example("first"), example("second")])
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not JSON"),
-        ("a.jsonl", b'{"Text": "a"}', "line 1 has no column 'text'.*Did you mean Text"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', r"a.jsonl, line 3 \(row 1\) is not JSON"),
         ("a.jsonl", b'{"text": 3}', "holds int"),
+        ("a.jsonl", b'{"text": [1, 2.5]}', "holds list"),
+        ("a.jsonl", b'{"text": [99999999999999999999]}', "too large"),
         ("a.jsonl", b'{"text": "\\ud800"}', "half of a surrogate pair"),
         ("a.json", b'[{"text": "a"}]', "not a JSON object"),
-        pytest.param("a.jsonl", b"[" * 1_000_000, "nests too deeply", id="nested"),
-        ("a.txt", "caf\u00e9".encode("utf-16"), "line 1 is not valid UTF-8"),
+        ("a.jsonl", b"[" * 1_000_000, "nests too deeply"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], r"a.jsonl.gz, line \d+ .* cannot be read"),
+        ("a.txt", "caf\u00e9".encode("utf-16"), "line 1 .* is not valid UTF-8"),
         ("a.txt", b"\n\n", "no rows"),
-        ("a.parquet", b"PAR1 cut short", "a.parquet cannot be read as Parquet"),
+        ("a.parquet", b"PAR1 cut short", "a.parquet, as Parquet, cannot be read"),
+        ("a.array_record", b"not one", "a.array_record, as ArrayRecord, cannot be read"),
+        ("a.tfrecord", TWO_RECORDS[:-3], "a.tfrecord, row 1 .* truncated"),
+        ("a.tfrecord", TWO_RECORDS.replace(b"second", b"sEcond"), "a.tfrecord, row 1 .* fails its checksum"),
+        ("a.tfrecord", tfrecord([b"\xff"]), "row 0 is not a tf.train.Example"),
+        ("a.bin", b"\1\2", "no .idx file"),
         ("a.csv", b"text", "not in a known format"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
 )
-def test_bad_files_are_named(name, content, message):
+def test_bad_files_are_named_with_their_row(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        reader(name)
+        read(reader(name))
 
 
-def test_parquet_columns_are_checked_and_null_is_empty_text():
-    columns = {"body": ["a", None], "ids": [[1], [2]], "words": [["a"], []]}
-    pq.write_table(pa.table(columns | {"coded": pa.array(["x", "x"]).dictionary_encode()}), "a.parquet")
-    assert reader("a.parquet", "body").read(0, 2) == ["a", ""]
-    assert reader("a.parquet", "coded").read(0, 2) == ["x", "x"]
-    for column, message in {"text": "Choose from: body, ids", "ids": "not text", "words": "not text"}.items():
+def test_a_tfrecord_file_may_be_gzipped_under_its_plain_name():
+    Path("a.tfrecord").write_bytes(gzip.compress(TWO_RECORDS))
+    assert read(reader("a.tfrecord")) == ["first", "second"]
+
+
+def test_parquet_columns_of_other_kinds():
+    columns = {"words": [["a"]], "number": [1], "holes": [[1, None]], "coded": pa.array(["x"]).dictionary_encode()}
+    pq.write_table(pa.table(columns), "a.parquet")
+    assert read(reader("a.parquet", "coded")) == ["x"]
+    for column, message in {"words": "not text", "number": "not text", "holes": "row 0 holds a null"}.items():
         with pytest.raises(UserError, match=message):
-            reader("a.parquet", column)
+            read(reader("a.parquet", column))
 
 
-def test_files_folders_globs_and_lists():
-    Path("set[1]/.cache").mkdir(parents=True)
-    Path("set[1]/run").mkdir()
-    for name in ("b.jsonl", "a.jsonl", "dataset_info.json", "README.txt", ".cache/c.jsonl", "run/run.json"):
-        Path("set[1]", name).touch()
-    both = [Path("set[1]/a.jsonl"), Path("set[1]/b.jsonl")]
-    assert find_files("set[1]") == find_files("*/*.jsonl") == find_files(["set[1]/a.jsonl", "set[1]"]) == both
-    with pytest.raises(UserError, match="No data file at"):
-        find_files("*.parquet")
-    Path("set[1]/c.jsonl.gz").touch()
-    with pytest.raises(UserError, match="Pick with a glob"):
-        find_files("set[1]")
+@pytest.mark.parametrize("name", [*FORMATS, "a.idx"])
+def test_damaged_files_are_refused_or_read_whole_and_never_crash(name, fuzz_rounds):
+    rng = np.random.default_rng(0)
+    write(name.replace(".idx", ".bin"), TEXTS[:12])
+    whole, refused = np.fromfile(name, np.uint8), 0
+    for attempt in range(fuzz_rounds):
+        damaged = whole[: rng.integers(len(whole))] if attempt % 4 == 0 else whole.copy()
+        if attempt % 4:
+            places = rng.choice(np.flatnonzero(whole) if "array" in name else len(whole), attempt % 4)
+            damaged[places] = rng.choice([0, 255, *rng.integers(256, size=2)], len(places))
+        damaged.tofile(name)
+        os.utime(name, (attempt, attempt))
+        try:
+            values = read(reader(name))
+        except UserError as error:
+            assert "a." in str(error)
+            refused += 1
+        else:
+            if "record" in name or ".gz" in name:  # checksummed, though a cut between two records cannot show
+                assert values == TEXTS[: len(values)]
+    assert refused
 
 
-def test_a_glob_works_in_a_folder_whose_name_looks_like_one(monkeypatch):
-    Path("set[1]").mkdir()
-    monkeypatch.chdir("set[1]")
-    write_jsonl("a.jsonl", ["a"])
-    assert plan_for("data.path=['*.jsonl', '../set[1]/a.jsonl']").corpus.rows == 1
-
-
-def test_a_parquet_file_that_is_replaced_is_not_read():
-    pq.write_table(pa.table({"text": TEXTS}), "a.parquet")
-    file = reader("a.parquet")
-    pq.write_table(pa.table({"text": TEXTS[:20]}), "a.parquet")
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_file_that_changes_is_noticed_during_a_run_and_by_its_checksum(name):
+    before = reader(write(name, TEXTS))
+    write(name, [*TEXTS[:-1], "changed"])
     with pytest.raises(UserError, match="changed while"):
-        file.read(0, 1)
+        read(before, 0, 1)
+    assert reader(name).checksum != before.checksum
 
 
-def test_validation_data_is_kept_out_of_training():
-    write_jsonl("train.jsonl", ["a"])
-    write_jsonl("valid.jsonl", ["b"])
-    plan = plan_for("data.path=.", "data.eval_path=valid.jsonl")
-    assert [Path(file.name).name for file in plan.corpus.files] == ["train.jsonl"]
-    assert "not trained on" in plan.notes[0]
-
-    train, validation = (set("".join(part.files[0].texts).split("\n\n")) for part in builtin_corpora())
-    assert len(validation) > 50
-    assert {paragraph for paragraph in train & validation if paragraph.strip()} == set()
-
-
-@given(st.lists(st.sampled_from([0, 1, 10, 37, 1000]), max_size=8), st.integers(1, 40), st.integers(1, 4))
-def test_shares_are_complete_balanced_and_made_of_whole_lanes(row_counts, hosts, lanes_per_host):
-    def rows(shares):
-        return [[(file, row) for file, start, stop in share for row in range(start, stop)] for share in shares]
-
-    by_host = rows(compute_file_sharding(row_counts, hosts))
-    every_row = [(file, row) for file, count in enumerate(row_counts) for row in range(count)]
-    assert [row for share in by_host for row in share] == every_row
-    assert max(map(len, by_host)) - min(map(len, by_host)) <= 1
-    by_lane = rows(compute_file_sharding(row_counts, hosts * lanes_per_host))
-    for host, share in enumerate(by_host):
-        assert share == [row for lane in by_lane[host * lanes_per_host :][:lanes_per_host] for row in lane]
+def test_an_index_is_built_once_and_again_only_if_it_is_lost(monkeypatch):
+    scans, scan = [], JsonlReader._scan
+    monkeypatch.setattr(JsonlReader, "_scan", lambda self: scans.append(self.name) or scan(self))
+    write("a.jsonl", TEXTS)
+    with ThreadPoolExecutor(8) as hosts:
+        files = list(hosts.map(reader, ["a.jsonl"] * 16))
+    assert len(scans) == 1
+    shutil.rmtree(".cache")
+    assert read(files[0], 5, 6) == TEXTS[5:6]

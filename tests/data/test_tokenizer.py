@@ -1,13 +1,20 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import plan_for
 
+from llmtrain.data.readers.base import Row
 from llmtrain.data.tokenizer import load_tokenizer
 from llmtrain.presets.errors import UserError
 
 VOCABULARY = {"a": 0, "b": 1, "<s>": 2, "</s>": 3, "<unk>": 4}
+
+
+def marked(tokenizer, *values):
+    rows = [Row("a.jsonl", number, value) for number, value in enumerate(values)]
+    return [document.tolist() for document in tokenizer.documents(rows, 258)]
 
 
 def write_tokenizer(folder, template="A", truncate=False, **other_files):
@@ -51,18 +58,22 @@ def write_tokenizer(folder, template="A", truncate=False, **other_files):
 def test_each_document_is_marked_once(options, bos):
     tokenizer = load_tokenizer(write_tokenizer("tokenizer", **options))
     spelled_out = f"{'<s>' if bos == 2 else '</s>'} a b a </s>"
-    documents = [document.tolist() for document in tokenizer.documents(["a b a", spelled_out, ""])]
-    assert documents == [[bos, 0, 1, 0, 3], [bos, 0, 1, 0, 3], [bos, 3]]
+    documents = marked(tokenizer, "a b a", spelled_out, np.array([0, 1, 0]), np.array([bos, 0, 1, 0, 3]), "", None)
+    assert documents == [[bos, 0, 1, 0, 3]] * 4 + [[bos, 3]] * 2
 
 
 def test_bytes_are_utf8_and_zero_is_a_token():
-    assert load_tokenizer("bytes").documents(["\0\u00e9"])[0].tolist() == [256, 0, 0xC3, 0xA9, 257]
+    assert marked(load_tokenizer("bytes"), "\0\u00e9", np.array([7, 0])) == [[256, 0, 0xC3, 0xA9, 257], [7, 0]]
 
 
 def test_an_id_equal_to_the_vocabulary_size_is_refused():
     assert plan_for("model.vocab_size=258").config.model.vocab_size == 258
     with pytest.raises(UserError, match=r"ids up to 257, but model\.vocab_size=257"):
         plan_for("model.vocab_size=257")
+    for tokenizer in (load_tokenizer("bytes"), load_tokenizer(write_tokenizer("words", "<s> A </s>"))):
+        for bad in (258, -1, 2**32):
+            with pytest.raises(UserError, match=f"a.jsonl, row 1 holds the id {bad}, outside the vocabulary of 258"):
+                marked(tokenizer, np.array([257]), np.array([1, bad]))
 
 
 def test_unusable_tokenizers_are_refused():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from helpers import RAGGED, assert_close, random_batch, random_weights, sizes, trainer_for
 
-from llmtrain.data.corpus import Corpus
+from llmtrain.data.corpus import in_memory
 from llmtrain.data.packing import pack, validation_batches
-from llmtrain.data.readers import MemoryReader
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.models import compute
 
@@ -108,9 +107,9 @@ def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batc
     texts = ["a", "five rows", "of which one is longer than a whole sequence of tokens", "", "and the last one"]
     trainer = trainer_for("llama", f"train.batch_size={batch_size}")
     params, router = random_weights(trainer)
-    corpus = Corpus((MemoryReader("five", texts),))
+    corpus = in_memory("five", texts)
     by_host = [
-        validation_batches(corpus, ByteTokenizer(), trainer.config.train, rows)
+        validation_batches(corpus, ByteTokenizer(), trainer.config, rows)
         for rows in np.split(np.arange(batch_size), hosts)
     ]
     batches = [jax.tree.map(lambda *parts: np.concatenate(parts), *step) for step in zip(*by_host, strict=True)]
