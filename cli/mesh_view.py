@@ -9,6 +9,7 @@ from rich.console import Console
 from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.models.schedule import EMPTY, Schedule
 from llmtrain.models.sharding import Tensor
+from llmtrain.presets.rules import KNOWN_NAMES
 from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.tensors import shard_shape, unused_rules
 
@@ -17,7 +18,7 @@ def print_mesh(console: Console, plan: Plan, hardware: str) -> None:
     layout, written = plan.layout, plan.config.logical_axis_rules
     table = make_table(f"Mesh: {hardware}", "axis", "size", "shards")
     for (axis, size), slices in zip(layout.mesh, layout.slices, strict=True):
-        names = ", ".join(dict.fromkeys(name for name, axes in written if axis in axes))
+        names = ", ".join(dict.fromkeys(name for name, axes in written if axis in axes and name in KNOWN_NAMES))
         names = "" if size == 1 else names or "nothing: its devices repeat each other's work"
         table.add_row(printable(axis), f"{size}" + f" ({slices} across slices)" * (slices > 1), printable(names))
     console.print(table)

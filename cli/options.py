@@ -1,7 +1,6 @@
 """The options that the commands share, and the step from them to a printed plan."""
 
 import math
-import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,8 +9,7 @@ from rich.console import Console
 from llmtrain.cli.mesh_view import print_mesh
 from llmtrain.cli.output import plural, say
 from llmtrain.cli.plan_view import print_job, print_row_plan
-from llmtrain.presets.errors import UserError
-from llmtrain.presets.layout import DeviceCountError, fewest_devices, sizes_that_fit
+from llmtrain.presets.layout import fewest_devices
 from llmtrain.trainer.plan import Plan, make_plan, resolve_config
 
 if TYPE_CHECKING:
@@ -58,24 +56,10 @@ def show_plan(
         if kind == "cpu" and devices > 1:
             say(console, f"This machine has no accelerator: simulating {devices} devices on its CPU.", "yellow")
         kind += " device"
-    try:
-        plan = make_plan(config, devices, hosts)
-    except DeviceCountError as error:
-        here = command_line(presets, overrides, None if kind != "device" else devices, *sizes_that_fit(config, devices))
-        simulated = command_line(presets, overrides, fewest)
-        advice = f"On these devices, this works:\n  {here}\nThis simulates the mesh as it is:\n  {simulated}"
-        raise UserError(f"{error}\n{advice}") from None
+    plan = make_plan(config, devices, hosts)
     print_mesh(console, plan, plural(devices, kind))
     print_row_plan(console, plan, files)
     return plan
-
-
-def command_line(presets: list[str] | None, overrides: list[str] | None, devices: int | None, *more: str) -> str:
-    """The same training job, with `more` settings in place of any for the same keys."""
-    keys = {setting.partition("=")[0] for setting in more}
-    words = ["llmtrain", "train", *(word for preset in presets or () for word in ("--preset", preset))]
-    words += ["--devices", str(devices)] if devices else []
-    return shlex.join([*words, *(item for item in overrides or () if item.partition("=")[0] not in keys), *more])
 
 
 def print_config(console: Console, plan: Plan) -> None:

@@ -12,7 +12,8 @@ from llmtrain.cli.options import Devices, DryRun, Hosts, Json, Overrides, Preset
 from llmtrain.cli.output import make_console
 from llmtrain.cli.plan_view import host_reads
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.tensors import check_sharding, describe_activations, describe_weights
+from llmtrain.trainer.sharding_check import check_sharding
+from llmtrain.trainer.tensors import describe_activations, describe_weights
 
 Files = Annotated[
     int | None, typer.Option(min=1, max=1_000_000, help="Plan for this many files of equal size, without data.")

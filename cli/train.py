@@ -1,5 +1,6 @@
 """llmtrain train"""
 
+import shlex
 from contextlib import closing
 from typing import Annotated
 
@@ -11,11 +12,12 @@ from llmtrain.cli.options import (
     Overrides,
     Presets,
     build_trainer,
-    command_line,
     print_config,
     show_plan,
 )
 from llmtrain.cli.output import make_console, say
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.layout import DeviceCountError
 from llmtrain.trainer.run_folder import RunFolder
 
 StopAt = Annotated[
@@ -32,7 +34,12 @@ def train(
 ) -> None:
     """Train a model, or resume the one in run.dir."""
     console = make_console()
-    plan = show_plan(console, presets, overrides, devices)
+    try:
+        plan = show_plan(console, presets, overrides, devices)
+    except DeviceCountError as error:
+        here = _command_line(presets, overrides, devices, *error.fitting)
+        simulated = _command_line(presets, overrides, error.fewest)
+        raise UserError(f"{error}\nOn these devices:\n  {here}\nSimulated, as it is:\n  {simulated}") from None
     config = plan.config
     trainer = build_trainer(console, plan, simulate=bool(devices))
     if dry_run:
@@ -45,7 +52,7 @@ def train(
     from llmtrain.trainer.loop import open_run
 
     folder = RunFolder(config.run.dir) if config.run.dir else RunFolder.new(config.model.name)
-    resume = command_line(presets, overrides, devices, f"run.dir={folder.path}")
+    resume = _command_line(presets, overrides, devices, f"run.dir={folder.path}")
     with open_run(trainer, folder) as run:
         say(console, f"Run folder: {folder.path}" + (f", resuming after step {run.step:,}" if run.step else ""))
         for change in run.changes:
@@ -65,3 +72,11 @@ def train(
     else:
         say(console, f"Stopped at step {run.step:,}. {saved}\nResume with: {resume}", "yellow")
         raise typer.Exit(128 + run.stop_signal if run.stop_signal else 0)
+
+
+def _command_line(presets: list[str] | None, overrides: list[str] | None, devices: int | None, *more: str) -> str:
+    """The same job, with `more` settings in place of any for the same keys."""
+    keys = {setting.partition("=")[0] for setting in more}
+    words = ["llmtrain", "train", *(word for preset in presets or () for word in ("--preset", preset))]
+    words += ["--devices", str(devices)] if devices else []
+    return shlex.join([*words, *(item for item in overrides or () if item.partition("=")[0] not in keys), *more])

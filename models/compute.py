@@ -73,10 +73,13 @@ class Compute:
         dtype = "float32" if self.platform == "cpu" else dtype or self.dtype
         return Operand(value, spec, lambda shard: gather_weight(shard, gathered, dtype))
 
-    def on_shards(self, kernel: Callable[..., Any], output: Spec, *inputs: tuple[Any, ...], axes: MeshAxes = ()) -> Any:
+    def on_shards(
+        self, kernel: Callable[..., Any], output: Spec | list[Spec], *inputs: tuple[Any, ...], axes: MeshAxes = ()
+    ) -> Any:
         """Runs a kernel on each device's shards of some (array, spec) pairs. A dimension without axes arrives whole.
 
-        With `axes`, only those are split by hand, and the partitioner still sees to the others inside the kernel.
+        A list of `output` specs is for as many results. With `axes`, only those are split by hand, and the partitioner
+        still sees to the others inside the kernel.
         """
         arrays, specs, preparations = zip(*(Operand(*each) for each in inputs), strict=True)
 
@@ -87,7 +90,8 @@ class Compute:
         axes = axes or without(self.mesh.axis_names, self.mesh.manual_axes)
         if self.layout.get_mesh_axes_size(axes) == 1:
             return run(*arrays)
-        in_specs, out_specs = tuple(map(partition_spec, specs)), partition_spec(output)
+        in_specs = tuple(map(partition_spec, specs))
+        out_specs = tuple(map(partition_spec, output)) if isinstance(output, list) else partition_spec(output)
         mapped = jax.shard_map(
             run, mesh=self.mesh, axis_names=set(axes), in_specs=in_specs, out_specs=out_specs, check_vma=False
         )

@@ -1,6 +1,6 @@
 """The logical axes of the activations, and the mesh axes that the kernels run on. The plan and the model share them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
 from llmtrain.presets.rules import MeshAxes, without
@@ -11,7 +11,8 @@ HEADS = ("activation_batch", "activation_length", "activation_heads", None)
 MLP_HIDDEN = ("activation_batch", "activation_length", "activation_mlp")
 LOGITS = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")
 MOE_TOKENS = ("activation_batch_moe", "activation_norm_length_moe", "activation_embed_moe")
-EXPERT_HIDDEN = ("exp", "activation_batch_no_exp_moe", "activation_length_no_exp_moe", "mlp_moe")
+EXCHANGE_GROUPS = ("activation_batch_no_exp_moe", "activation_length_no_exp_moe")
+EXPERT_WEIGHT = ("exp", "embed_no_exp_moe", "mlp_moe")
 
 
 class Tensor(NamedTuple):
@@ -29,7 +30,8 @@ class ExpertAxes(NamedTuple):
 
 
 def expert_axes(layout: Layout) -> ExpertAxes:
-    experts, batch, length, hidden = map(layout.get_logical_rule_contents, EXPERT_HIDDEN)
+    experts, _, hidden = layout.spec(EXPERT_WEIGHT)
+    batch, length = map(layout.get_logical_rule_contents, EXCHANGE_GROUPS)
     batch = without(batch, experts)
     length = without(length, experts + batch)
     # Each expert axis divides the senders' tokens too: by batch where it does so elsewhere, else by length.
@@ -38,6 +40,11 @@ def expert_axes(layout: Layout) -> ExpertAxes:
     return ExpertAxes(
         experts, batch + without(experts, by_length), length + by_length, without(hidden, experts + batch + length)
     )
+
+
+def into_microbatches(rows: Any, count: int) -> Any:
+    """Each takes every count-th row, so that it is spread over the devices like the whole batch."""
+    return rows.reshape(-1, count, *rows.shape[1:]).swapaxes(0, 1)
 
 
 def context_axes(layout: Layout) -> MeshAxes:
@@ -56,7 +63,7 @@ def layer_activations(model: ModelConfig, stack: str, rows: int, length: int, la
     sent = Tensor(
         f"{stack}: routed hidden",
         (rows, length, moe.top_k, moe.width),
-        (*EXPERT_HIDDEN[1:3], None, "mlp_moe"),
+        (*EXCHANGE_GROUPS, None, "mlp_moe"),
         (axes.batch, axes.length, (), axes.hidden),
     )
     return [*common, tensor("moe input", MOE_TOKENS, model.width), sent]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from llmtrain.presets.errors import UserError, suggest
-from llmtrain.presets.rules import RELATIVES, MeshAxes, Rule, with_inherited, without
+from llmtrain.presets.rules import BATCHES, MeshAxes, Rule, with_inherited, without
 from llmtrain.presets.schema import Config
 
 LogicalAxes = Sequence[str | None]
@@ -14,6 +14,10 @@ Spec = tuple[MeshAxes, ...]
 
 class DeviceCountError(UserError):
     """The mesh's sizes do not multiply to the number of devices."""
+
+    def __init__(self, message: str, config: Config, devices: int) -> None:
+        self.fitting, self.fewest = _sizes_that_fit(config, devices), fewest_devices(config)
+        super().__init__(f"{message} Choose sizes that multiply to {devices}, such as {' '.join(self.fitting)}.")
 
 
 @dataclass(frozen=True)
@@ -62,23 +66,22 @@ class Layout:
     def spec(self, logical: LogicalAxes) -> Spec:
         return tuple(self.splitting(rule.axes) if rule else () for rule in self.winning_rules(logical))
 
+    def without_axes(self, axes: MeshAxes) -> "Layout":
+        return replace(self, rules=tuple(rule._replace(axes=without(rule.axes, axes)) for rule in self.rules))
+
     def inside_a_stage(self) -> "Layout":
-        stage = self.stage_axes
-        return replace(self, rules=tuple(rule._replace(axes=without(rule.axes, stage)) for rule in self.rules))
+        return self.without_axes(self.stage_axes)
 
     def outside_the_pipeline(self) -> "Layout":
-        """The stages would all repeat the work that is not pipelined, so they divide its batch."""
-        if not (stage := self.stage_axes):
-            return self
-        order = [axis for axis, _ in self.mesh]
+        """The stages would all repeat the work that is not pipelined, so they divide its batch.
 
-        def widened(rule: Rule) -> Rule:
-            axes = sorted(self.splitting({*stage, *rule.axes}), key=order.index)
-            return rule._replace(axes=tuple(axes)) if "_batch" in rule.name else rule
-
-        # In place, so that every other dimension gets the same axes as it does inside a stage.
-        last_resorts = (Rule(name, (), -1) for name in ("activation_batch", *RELATIVES) if "_batch" in name)
-        return replace(self, rules=tuple(map(widened, (*self.inside_a_stage().rules, *last_resorts))))
+        They come last, so that entering the pipeline is a plain gather. The rules keep their places, so that every
+        other dimension gets the same axes as it does inside a stage.
+        """
+        rules, stage = (*self.inside_a_stage().rules, *(Rule(name, (), -1) for name in BATCHES)), self.stage_axes
+        return replace(
+            self, rules=tuple(rule._replace(axes=rule.axes + stage * (rule.name in BATCHES)) for rule in rules)
+        )
 
 
 def fewest_devices(config: Config) -> int:
@@ -88,21 +91,26 @@ def fewest_devices(config: Config) -> int:
     return given * 2 if given > 1 and -1 in sizes else given
 
 
-def sizes_that_fit(config: Config, devices: int) -> list[str]:
+def _sizes_that_fit(config: Config, devices: int) -> list[str]:
     """Overrides that shrink the given sizes until they divide the devices, and leave one axis to take the rest."""
     overrides = [f"dcn_parallelism.{axis}=1" for axis, size in config.dcn_parallelism.items() if size > 1]
-    open_axis = next((axis for axis, size in config.parallelism.items() if size == -1), _spare_axis(config))
+    open_axis = next(
+        (axis for axis, size in config.parallelism.items() if size == -1),
+        _first_axis(config, "embed", "activation_batch"),
+    )
     for axis, size in config.parallelism.items():
         if axis != open_axis:
             devices //= (fitted := math.gcd(size, devices))
             overrides += [f"parallelism.{axis}={fitted}"] * (fitted != size)
+    # Widths seldom divide by an odd number, and a batch can be made to.
+    if (odd := devices // (devices & -devices)) > 1 and (data := _first_axis(config, "activation_batch")) != open_axis:
+        overrides += [f"parallelism.{data}={odd}"] * (data not in config.parallelism)
     return overrides + [f"parallelism.{open_axis}=-1"] * (config.parallelism.get(open_axis, -1) != -1)
 
 
-def _spare_axis(config: Config) -> str:
-    """Without a -1, spare devices go to the axis that first shards the weights, or else the batch."""
+def _first_axis(config: Config, *names: str) -> str:
     first_rules = dict(reversed(config.logical_axis_rules))
-    preferred = [axis for name in ("embed", "activation_batch") for axis in first_rules.get(name, ())[:1]]
+    preferred = [axis for name in names for axis in first_rules.get(name, ())[:1]]
     return next(axis for axis in (*preferred, *config.mesh_axes) if axis in config.mesh_axes)
 
 
@@ -121,16 +129,20 @@ def resolve_layout(config: Config, devices: int) -> Layout:
     if len(open_axes) > 1 or any(size < 1 and size != -1 for size in within.values()):
         raise UserError(f"{' '.join(given)}: sizes must be 1 or more, and at most one may be -1.")
 
-    if config.parallelism.get(axis := open_axes[0] if open_axes else _spare_axis(config), -1) == -1:
+    # Without a -1, spare devices go to the axis that first shards the weights, or else the batch.
+    if (
+        config.parallelism.get(
+            axis := open_axes[0] if open_axes else _first_axis(config, "embed", "activation_batch"), -1
+        )
+        == -1
+    ):
         within[axis] = 1
         within[axis] = max(1, devices // (math.prod(within.values()) * math.prod(slices)))
     mesh = tuple((axis, size * across) for (axis, size), across in zip(within.items(), slices, strict=True))
     layout = Layout(mesh, with_inherited(config.logical_axis_rules), config.data_sharding[0], slices)
     if layout.devices != devices:
-        raise DeviceCountError(
-            f"The mesh ({' '.join(given) or 'no sizes given'}) takes {layout.devices} devices, not {devices}. "
-            f"Choose sizes that multiply to {devices}; one may be -1."
-        )
+        sizes = " ".join(given) or "no sizes given"
+        raise DeviceCountError(f"The mesh ({sizes}) takes {layout.devices} devices, not {devices}.", config, devices)
     length_axes = next((rule.axes for rule in layout.rules if rule.name == "activation_length"), ())
     if config.context_sharding and config.context_sharding not in length_axes:
         raise UserError(

@@ -36,6 +36,8 @@ def load_rule_file(name: str) -> Settings:
             f"{name}, line {_line_of(text, strangers[:1])}: {strangers[0]} is not a key of a rule file. "
             f"{suggest(str(strangers[0]), RULE_FILE_KEYS)} A file with other settings goes after --preset."
         )
+    if not settings:
+        raise UserError(f"{name} is empty. A rule file sets mesh_axes, logical_axis_rules or data_sharding.")
     return {key: value for key, value in settings.items() if key in RULE_FILE_KEYS}
 
 

@@ -1,5 +1,6 @@
 """Stacks defaults, presets and key=value overrides into one tree of settings."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,6 +32,11 @@ def merge_settings(presets: Sequence[str], overrides: Sequence[str], stored: Set
     except RecursionError:
         raise UserError("The config nests too deeply, or refers to itself. No setting is over 4 levels deep.") from None
     return settings
+
+
+@functools.cache
+def default_rules() -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return tuple((name, tuple(axes)) for name, axes in load_preset(DEFAULT_MESH)["logical_axis_rules"])
 
 
 def _apply(merged: DictConfig, layer: Settings, from_file: bool = True) -> None:

@@ -32,6 +32,15 @@ RELATIVES = {
     "activation_norm_length_moe": ("activation_norm_length", "activation_length"),
     "activation_length_no_exp_moe": ("activation_length_moe", "activation_length_no_exp", "activation_length"),
 }
+LOGICAL_AXES = {*RELATIVES, "layers", "exp", "embed", "heads", "mlp", "vocab", "norm", "q_lora", "kv_lora"}
+LOGICAL_AXES |= {"activation_batch", "activation_length", "activation_embed"}
+KNOWN_NAMES = LOGICAL_AXES.union(*RELATIVES.values())
+BATCHES = (
+    "activation_batch",
+    "activation_embed_and_logits_batch",
+    "activation_batch_moe",
+    "activation_batch_no_exp_moe",
+)
 
 
 def with_inherited(written: Sequence[tuple[str, MeshAxes]]) -> tuple[Rule, ...]:

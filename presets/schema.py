@@ -30,7 +30,8 @@ Share = Annotated[NonNegative, Field(le=1)]
 Decay = Annotated[NonNegative, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
-Axes = Annotated[tuple[Text, ...], BeforeValidator(_as_axes), AfterValidator(_distinct)]
+AxisName = Annotated[str, Field(pattern=r"^[\w-]+$")]
+Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_axes), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
 

@@ -55,6 +55,8 @@ def _explain(fault: ErrorDetails) -> str:
     reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
     if fault["type"] == "value_error" and isinstance(value, dict):
         return f"In {key}, {reason}."
+    if fault["type"] == "string_pattern_mismatch":
+        return f"{value!r:.80} is not an axis name. Use letters, digits, _ and -, with commas between axes."
     if (section := key.partition(".")[0]) in FORMS and fault["type"] != "value_error":
         return f"{section} cannot hold {value!r:.80}. Write it as {FORMS[section]}."
     return f"{key.removesuffix('.constrained-str')} cannot be {value!r:.80}: it {reason.removeprefix('String ')}."

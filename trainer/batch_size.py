@@ -37,6 +37,6 @@ def fit_batch(config: Config, layout: Layout, hosts: int) -> int:
         if train.batch_size and train.batch_size % multiple:
             raise UserError(
                 f"train.batch_size={train.batch_size} is not a multiple of {multiple} ({reason}). "
-                f"Try train.batch_size={fitted}."
+                f"Try train.batch_size={fitted}; a resumed run keeps its batch, and needs fewer of those instead."
             )
     return fitted

@@ -84,6 +84,8 @@ def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
         notes += tuple(filter(None, [source.slow_layout(hosts, config.train.rows)]))
     if (config.optimizer.warmup_steps or 0) > config.train.steps:
         notes += ("The warm-up is longer than the run, so the learning rate never reaches its peak.",)
+    if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):
+        notes += ("The mesh has one stage, so the pipeline settings do nothing.",)
     return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived)
 
 

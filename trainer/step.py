@@ -14,12 +14,13 @@ from llmtrain.data.packing import Batch, pack
 from llmtrain.models.compute import Compute
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.router import RouterStats, rebalance
+from llmtrain.models.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
 from llmtrain.trainer.devices import make_mesh
 from llmtrain.trainer.optimizer import learning_rate, make_optimizer
 from llmtrain.trainer.placement import Placement
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.tensors import check_sharding
+from llmtrain.trainer.sharding_check import check_sharding
 
 Arrays = dict[str, Array]
 
@@ -130,8 +131,7 @@ class Trainer:
         count = self.config.train.grad_accum
         if count == 1:
             return function(batch)
-        # Every count-th row, so that each microbatch is spread over the devices like the batch.
-        parts = jax.tree.map(lambda x: x.reshape(-1, count, x.shape[1]).swapaxes(0, 1), batch)
+        parts = jax.tree.map(lambda x: into_microbatches(x, count), batch)
         function = jax.jit(function)  # traced once for both uses
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, jax.tree.map(lambda x: x[0], parts)))
         return lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, parts)[0]

@@ -16,6 +16,7 @@ from llmtrain.cli.app import app
 from llmtrain.cli.progress import loss_curve
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import devices
+from llmtrain.trainer.step import Trainer
 
 COMMANDS = ["train", "shard-plan", "inspect-data", "compile-check"]
 
@@ -90,7 +91,7 @@ def test_the_plan_of_deepseek_v3_on_2048_devices():
     assert specs["moe_layers.mlp.down"] == [["stage"], ["expert"], [], ["fsdp"]]
     assert specs["moe_layers.attention.out.weight"] == [["stage"], [], ["fsdp", "expert"]]
     assert specs["moe_layers.attention.kv_up.weight"] == [["stage"], ["fsdp"], []]
-    assert specs["logits"] == [["stage", "fsdp", "expert"], [], []]
+    assert specs["logits"] == [["fsdp", "expert", "stage"], [], []]
     assert report["unused_rules"] == []
 
 
@@ -108,7 +109,7 @@ def test_with_too_few_accelerators_the_error_has_commands_that_work(monkeypatch,
     _, _, here, _, simulated = invoke("train", "--preset", "ds3-large-pp", code=2).stderr.splitlines()
     assert simulated.strip() == "llmtrain train --preset ds3-large-pp --devices 8"
     plan = plan_for(*here.split()[4:], presets=["ds3-large-pp"], devices=count)
-    assert "--devices" not in here and plan.layout.devices == count
+    assert "--devices" not in here and Trainer(plan).compute.mesh.size == count
 
 
 def test_the_rule_file_in_the_docs_works():

@@ -54,6 +54,7 @@ def test_bad_sizes(given, message):
         ("logical_axis_rules: [\n [embed, x],\n\n [mlp, x, y],\n]", "line 4: logical_axis_rules cannot hold"),
         ("logical_axis_rules:\n- [embed, x]\n- [mlp, [x, x]]", "line 3: .* name each axis once"),
         ("logical_axis_rules:\n  embed: x", "line 1: logical_axis_rules cannot hold"),
+        ("logical_axis_rules:\n- [embed, [x y]]", "line 2: 'x y' is not an axis name"),
         ("# mine\nmesh_axes: []", "line 2: mesh_axes cannot hold"),
         ("mesh_axes: [x]\ndata_sharding: [x, y]", "line 2: data_sharding cannot hold"),
         ("mesh_axes: [x]\nlogical_axes_rules: []", r"line 2: .* Did you mean logical_axis_rules\?"),

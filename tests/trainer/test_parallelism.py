@@ -102,6 +102,7 @@ FSDP = "all-gather/fsdp reduce-scatter/fsdp"
         ("deepseek", 16, "expert=2 context=2 tensor_sequence=2", "all-gather/context all-reduce/tensor_sequence"),
         ("llama", 4, "stage=2 pipeline.repeats=1 pipeline.microbatches=1", "collective-permute/stage"),
         ("llama", 4, "stage=2 context=2 train.remat=none train.scan_layers=false", "collective-permute/stage"),
+        ("deepseek", 8, "stage=2 dcn_parallelism.data=2", f"{FSDP} all-reduce/data"),
         ("deepseek", 4, "stage=4 train.grad_accum=2 train.remat=full", "collective-permute/stage"),
         (
             "deepseek",
@@ -131,8 +132,18 @@ def test_arbitrary_rules_over_arbitrary_axes_match_one_device(seed):
         " ".join([name, *rng.choice(list("xyz"), rng.integers(1, 3), replace=False)])
         for name in rng.permutation(names)[:24]
     ]
-    rules += [f"layers {'xyz'[seed]}"] * (seed > 0) + names  # each name may fall back on being replicated
+    rules = [f"layers {'xyz'[seed]}"] * (seed > 0) + rules + names  # each name may fall back on being replicated
     assert_matches_one_device("deepseek", 8, rule_file(rules, "xyz"), *sizes("x=2 y=2 z=2"))
+
+
+def test_a_pipeline_holds_only_its_share_of_the_batch_and_sums_replicas_once_a_step(capfd):
+    job = "stage=4 data=2 model.layers=4 train.batch_size=64 pipeline.microbatches=8 train.seq_len=20"
+    trainer = trainer_for("llama", *sizes(job), "train.remat=full", devices=16)
+    program = trainer.compile_step().as_text()
+    assert "Involuntary" not in capfd.readouterr().err
+    assert max(math.prod(map(int, rows.split(","))) for rows in re.findall(r"f32\[([\d,]+),20,32\]", program)) < 64
+    in_loops = "\n".join(line for line in program.splitlines() if "while/body" in line)
+    assert {axes for _, axes, _ in collectives(trainer, in_loops)} == {"fsdp", "stage"}
 
 
 @functools.cache
@@ -197,8 +208,16 @@ def test_a_moe_rule_changes_moe_tensors_and_no_others(name):
         (["activation_batch fsdp", "embed fdsp"], r"embed names fdsp.* dense_layers\.\S+ would be .* mean fsdp\?"),
         (["activation_batch fsdp", "embd fsdp"], r"gate_up is replicated over fsdp.*embd .* Did you mean embed\?"),
         (["embed fsdp", "exps expert"], r"moe_layers\.mlp\.gate_up is replicated over expert.* Did you mean exp\?"),
-        (["embed fsdp", "exp ep"], r"gate_up is replicated over expert, because its rule names ep"),
-        (["q_lora fsdp"], "no rule is for embed"),
+        (["activation_batch fsdp expert", "embed fsdp", "exp ep"], "over expert, because its rule for exp names ep"),
+        (["activation_batch fsdp expert", "embed shard"], "its rule for embed names shard"),
+        (["activation_batch fsdp", "embed fsdp", "mlp model"], "over expert, because its rule for mlp names model"),
+        (["embed fsdp", "experts expert"], r"Did you mean exp\?"),
+        (["embed fsdp", "mpl expert"], r"Did you mean mlp\?"),
+        (["activation_bacth fsdp"], r"Did you mean activation_batch\?"),
+        (["embed fsdp expert", "layers expert"], "Put the rule for layers first"),
+        (["activation_batch fsdp expert", "embed fsdp", "heads tensor"], None),
+        (["activation_batch fsdp", "kv_lora expert", "q_lora expert"], None),
+        (["activation_batch fsdp", "q_lora fsdp"], "no rule is for embed"),
         (["mlp expert", "embed fsdp expert"], "replicated over fsdp, because another of its dimensions took"),
         (["mlp expert", "embed fsdp expert", "embed fsdp"], None),
         (["activation_batch fsdp expert"], None),
