@@ -41,16 +41,19 @@ class DataFile:
 
     def check_unchanged(self) -> None:
         """Row counts and positions hold only for the file as it was found."""
-        if DataFile.at(self.fs, self.path) != self:
+        with self._as_os_error():
+            now = DataFile.at(self.fs, self.path)
+        if now != self:
             raise UserError(f"{self.name} changed while it was being read. Restore it, then run the command again.")
 
     def read_bytes(self, start: int, stop: int) -> bytes:
-        return self.fs.cat_file(self.path, max(start, 0), stop) if start < stop else b""
+        with self._as_os_error():
+            return self.fs.cat_file(self.path, max(start, 0), stop) if start < stop else b""
 
     @contextmanager
     def open(self, offset: int = 0, codec: str | None = None) -> Iterator[BinaryIO]:
         """A stream from `offset` in the decompressed bytes."""
-        with ExitStack() as stack:
+        with self._as_os_error(), ExitStack() as stack:
             # A remote file system's default is to read tens of megabytes ahead, for each lane.
             stream = stack.enter_context(self.fs.open(self.path, "rb", block_size=1 << 20))
             if codec:
@@ -62,3 +65,13 @@ class DataFile:
             elif offset:
                 stream.seek(offset)
             yield stream
+
+    @contextmanager
+    def _as_os_error(self) -> Iterator[None]:
+        """Each remote file system lets its own client's errors through."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_local or isinstance(error, UserError | ValueError | OSError):
+                raise
+            raise OSError(f"{type(error).__name__}: {' '.join(str(error).split())}") from error

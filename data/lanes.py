@@ -73,7 +73,8 @@ class SharedSource:
         ]
         block = 0
         for file, start, stop in _shuffled(spans, self.seed, epoch, share):
-            starts = range(start, stop, size)
+            # A span of under two blocks is one, because a file held open costs more memory than those rows.
+            starts = range(start, max(stop - size, start) + 1, size)
             passed = min(max(first_block - block, 0), len(starts))
             block += passed
             if passed == len(starts):

@@ -46,7 +46,7 @@ class Tokenizer(ABC):
                     f"{file}, row {number} holds the id {document.min() if document.min() < 0 else document.max()}, "
                     f"outside the vocabulary of {limit}. Set data.tokenizer or model.vocab_size to fit the data."
                 )
-            documents.append(document)
+            documents.append(document.astype(np.int32))
         return documents
 
     def mark(self, ids: np.ndarray) -> np.ndarray:

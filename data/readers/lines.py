@@ -1,13 +1,14 @@
 """Text and JSONL: one row a line. Blank lines are not rows."""
 
 import io
-import json
 import zlib
+from array import array
 from collections.abc import Iterator
 from itertools import filterfalse, islice
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
 from llmtrain.data.files import DataFile
 from llmtrain.data.index import RowIndex
@@ -35,7 +36,8 @@ class TextReader(Reader):
         try:
             for line in self._lines(0):
                 if not _is_blank(line):
-                    content = _as_bytes(self._value(line)) + b"\n"
+                    value = self._value(line)
+                    content = (value.tobytes() if isinstance(value, np.ndarray) else (value or "").encode()) + b"\n"
                     checksum = zlib.crc32(content, checksum)
                     yield offset, len(content), checksum
                     row += 1
@@ -65,12 +67,12 @@ class JsonlReader(TextReader):
         value = record[self.column]
         if isinstance(value, str | None):
             return value
-        if not isinstance(value, list) or set(map(type, value)) - {int}:
+        if not isinstance(value, list):
             raise wrong_kind(self.column, type(value).__name__)
         try:
-            return np.array(value, np.int64)
-        except OverflowError:
-            raise BadRow("holds a number too large to be a token id. Mend the row.") from None
+            return np.frombuffer(array("q", value), np.int64)  # unlike NumPy, array refuses to round a float
+        except (TypeError, OverflowError):
+            raise BadRow("holds a list with something that is not a token id. Mend the row.") from None
 
 
 def _is_blank(line: str) -> bool:
@@ -87,18 +89,9 @@ def _decode(line: str) -> str:
 def _parse(line: str) -> dict[str, Any]:
     text = _decode(line)
     try:
-        record = json.loads(text)
+        record = from_json(text)  # faster than json on lists of ids, and bounded in depth
     except ValueError as error:
-        raise BadRow(f"is not JSON ({str(error).replace('line 1 ', '')}). Write one object a line.") from None
-    except RecursionError:
-        raise BadRow("nests too deeply to parse. Flatten the record.") from None
+        raise BadRow(f"is not JSON ({str(error).replace('line 1 ', '')}). Write one valid object a line.") from None
     if not isinstance(record, dict):
         raise BadRow('is not a JSON object. Write one a line, such as {"text": "..."}.')
     return record
-
-
-def _as_bytes(value: Value) -> bytes:
-    try:
-        return value.tobytes() if isinstance(value, np.ndarray) else (value or "").encode()
-    except UnicodeEncodeError:
-        raise BadRow("escapes half of a surrogate pair. Remove it.") from None
