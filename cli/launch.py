@@ -1,5 +1,6 @@
 """The `llmtrain` executable. It imports little, because it may restart the process."""
 
+import io
 import os
 import sys
 
@@ -13,6 +14,9 @@ def main() -> None:
             [sys.executable, *sys.orig_argv[1:]],
             {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
         )
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no block characters
 
     from llmtrain.cli.app import app
 

@@ -12,7 +12,7 @@ from llmtrain.data.files import DataFile
 from llmtrain.data.readers.formats import reader_name
 from llmtrain.presets.errors import UserError, suggest
 
-NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\..*)?|.*\.md|(dataset_infos?|features)\.json", re.IGNORECASE)
+NOT_DATA = re.compile(r"\..*|(readme|licen[cs]e)(\..*)?|.*\.md|(dataset_infos?|features)\.json", re.IGNORECASE)
 TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -42,7 +42,7 @@ def find_files(pattern: str, split: str) -> list[DataFile]:
         raise UserError(f"Cannot list {pattern}: {str(error).strip() or type(error).__name__}") from None
     if not files:
         raise UserError(f"No data file at {pattern}. Give a file, a folder, a glob or a URL.")
-    by_kind = {reader_name(file): file for file in files.values()}
+    by_kind = {reader_name(file.basename): file for file in files.values()}
     if len(by_kind) > 1 and named:
         first, second, *_ = sorted(file.basename for file in by_kind.values())
         raise UserError(f"{pattern} holds files of several kinds, such as {first} and {second}. Pick with a glob.")
@@ -50,7 +50,9 @@ def find_files(pattern: str, split: str) -> list[DataFile]:
 
 
 def _may_be_data(path: str) -> bool:
-    return not NOT_DATA.fullmatch(posixpath.basename(path.rstrip("/")))
+    name = posixpath.basename(path.rstrip("/"))
+    is_marker = name.startswith("_") and not reader_name(name)  # such as _SUCCESS; real shards may start so too
+    return not is_marker and not NOT_DATA.fullmatch(name)
 
 
 def _files_at(fs: Any, info: dict[str, Any], split: str) -> Iterator[DataFile]:

@@ -12,6 +12,10 @@ from llmtrain.presets.errors import UserError
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 
+def _is_local(fs: Any) -> bool:
+    return fs.protocol == ("file", "local")
+
+
 @dataclass(frozen=True)
 class DataFile:
     name: str  # an absolute path or a URL
@@ -25,11 +29,11 @@ class DataFile:
     def at(cls, fs: Any, path: str) -> "DataFile":
         info = fs.info(path)  # not a listing's, which may spell the same time in another way
         stamp = next((info[key] for key in ("ETag", "etag", "mtime", "LastModified", "created") if key in info), "")
-        return cls(path if "file" in fs.protocol else fs.unstrip_protocol(path), info["size"], str(stamp), path, fs)
+        return cls(path if _is_local(fs) else fs.unstrip_protocol(path), info["size"], str(stamp), path, fs)
 
     @property
     def is_local(self) -> bool:
-        return self.name == self.path
+        return _is_local(self.fs)
 
     @property
     def basename(self) -> str:

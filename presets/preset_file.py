@@ -36,8 +36,6 @@ def load_rule_file(name: str) -> Settings:
             f"{name}, line {_line_of(text, strangers[:1])}: {strangers[0]} is not a key of a rule file. "
             f"{suggest(str(strangers[0]), RULE_FILE_KEYS)} A file with other settings goes after --preset."
         )
-    if not settings:
-        raise UserError(f"{name} is empty. A rule file sets mesh_axes, logical_axis_rules or data_sharding.")
     return {key: value for key, value in settings.items() if key in RULE_FILE_KEYS}
 
 
@@ -65,7 +63,8 @@ def _load(name: str, kind: str) -> tuple[Settings, str]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    settings = parse_yaml(text, name)
+    if not (settings := parse_yaml(text, name)):
+        raise UserError(f"{name} is empty. Write some settings in it, or leave it out.")
     try:  # now, while the lines are known
         validate({key: settings[key] for key in RULE_FILE_KEYS if key in settings})
     except SettingError as error:

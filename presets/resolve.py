@@ -21,7 +21,12 @@ def merge_settings(presets: Sequence[str], overrides: Sequence[str], stored: Set
         files = [load_preset(name) for name in presets]
         default_model = [DEFAULT_MODEL, *(file.pop("default_model") for file in files if "default_model" in file)][-1]
         merged = OmegaConf.create(Config().model_dump(mode="json"))
-        for layer in (load_preset(DEFAULT_MESH), load_preset(str(default_model), "models"), stored or {}, *files):
+        for layer in (
+            load_preset(DEFAULT_MESH),
+            load_preset(str(default_model or DEFAULT_MODEL), "models"),
+            stored or {},
+            *files,
+        ):
             _apply(merged, layer)
         # A rule file comes first, so that it never undoes another override.
         for override in sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule=")):

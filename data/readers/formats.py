@@ -19,15 +19,15 @@ READERS = {
 AFTER_THE_ENDING = r"([-.]\d+(-of-\d+)?)?(\.(gz|gzip|zst|zstd))?"
 
 
-def reader_name(file: DataFile) -> str | None:
+def reader_name(filename: str) -> str | None:
     matches = (
-        name for ending, name in READERS.items() if re.search(rf"\.({ending}){AFTER_THE_ENDING}$", file.basename, re.I)
+        name for ending, name in READERS.items() if re.search(rf"\.({ending}){AFTER_THE_ENDING}$", filename, re.I)
     )
     return next(matches, None)
 
 
 def open_reader(file: DataFile, column: str, cache_dir: str | None) -> Reader:
-    if (name := reader_name(file)) is None:
+    if (name := reader_name(file.basename)) is None:
         raise UserError(
             f"{file.name} is not in a known format. Use .parquet, .jsonl, .txt, .tfrecord, .array_record or .bin files."
         )

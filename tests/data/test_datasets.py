@@ -103,7 +103,15 @@ def test_a_tfds_directory_gives_its_splits(file_format):
 
 
 def test_files_folders_globs_links_and_prefixes():
-    for name in ("b.jsonl", "._b.jsonl", "README.txt", ".cache/c.jsonl", "run/run.json", "../elsewhere.jsonl"):
+    for name in (
+        "b.jsonl",
+        "._b.jsonl",
+        "_SUCCESS",
+        "README.txt",
+        ".cache/c.jsonl",
+        "run/run.json",
+        "../elsewhere.jsonl",
+    ):
         write(f"set[1]/{name}", ["a"])
     Path("set[1]/a.jsonl").symlink_to("../elsewhere.jsonl")
     Path("set[1]/dataset_info.json").write_text('{"splits": {"train": {}}}')
@@ -119,9 +127,9 @@ def test_files_folders_globs_links_and_prefixes():
     with pytest.raises(UserError, match="Pick with a glob"):
         find_files("set[1]", "train")
 
-    write("tokens/a.bin", ["ab"])
-    for pattern in ("tokens", "tokens/a", "tokens/a.idx", "tokens/*"):
-        assert names(plan_for(f"data.path={pattern}").corpus.files) == ["tokens/a.bin"]
+    write("tokens/_a.bin", ["ab"])
+    for pattern in ("tokens", "tokens/_a", "tokens/_a.idx", "tokens/*"):
+        assert names(plan_for(f"data.path={pattern}").corpus.files) == ["tokens/_a.bin"]
 
 
 def test_a_glob_works_in_a_folder_whose_name_looks_like_one(monkeypatch):
