@@ -17,6 +17,7 @@ from llmtrain.data.lanes import SharedSource
 from llmtrain.data.survey import measure_throughput, survey
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
+from llmtrain.presets.schema import SYNTHETIC
 from llmtrain.trainer.plan import Plan
 
 Arguments = Annotated[
@@ -70,6 +71,8 @@ def _with_path_as_override(arguments: list[str]) -> list[str]:
 
     paths = [argument for argument in arguments if is_path(argument)]
     overrides = [argument for argument in arguments if not is_path(argument)]
+    if paths == [SYNTHETIC]:
+        return [*overrides, f"data.path={SYNTHETIC}"]
     return [*overrides, f"data.path={json.dumps(paths, ensure_ascii=False)}"] if paths else overrides
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -41,8 +42,8 @@ class Source:
     @cached_property
     def holds_ids(self) -> bool:
         """Reading the first rows also shows a wrong column now, not after the compile."""
-        file = self.first_file
-        return any(isinstance(row.value, np.ndarray) for row in file.stream(0, min(file.rows, 16)))
+        values = (row.value for row in islice(self.in_order(), 10_000) if row.value is not None)
+        return isinstance(next(values, None), np.ndarray)
 
     def shares(self, readers: int) -> list[list[Read]]:
         return compute_file_sharding([file.rows for file in self.files], readers)
@@ -95,13 +96,14 @@ class Corpus:
         return by_host
 
     def fingerprint(self) -> list[str]:
-        """One line a file. Moving the files to another folder keeps it."""
-        return [
-            f"{posixpath.basename(file.name)} ({file.rows} rows, checksum {file.checksum:08x})"
-            + f" in source {index}" * bool(index)
-            for index, source in enumerate(self.sources)
-            for file in source.files
-        ]
+        """All that a stored position depends on. Moving the files to another folder keeps it."""
+        lines = []
+        for source in self.sources:
+            for file in source.files:
+                spans = f", in {len(file.seek_points)} spans" if file.seek_points else ""
+                lines.append(f"{posixpath.basename(file.name)} ({file.rows} rows{spans}, checksum {file.checksum:08x})")
+            lines.append(f"the end of a source, read in blocks of {source.block_rows} rows")
+        return lines
 
 
 def open_source(files: Sequence[DataFile], column: str, cache_dir: str | None, weight: float = 1.0) -> Source:

@@ -12,7 +12,11 @@ from llmtrain.data.files import DataFile
 from llmtrain.data.readers.formats import reader_name
 from llmtrain.presets.errors import UserError, suggest
 
-NOT_DATA = re.compile(r"\..*|(readme|licen[cs]e)(\..*)?|.*\.md|(dataset_infos?|features)\.json", re.IGNORECASE)
+NOT_DATA = re.compile(
+    r"\..*|.*\.md|(readme|licen[cs]e)(\.txt|\.rst)?|(dataset_infos?|features)\.json"
+    r"|_(success|temporary|delta_log|metadata|common_metadata)",
+    re.IGNORECASE,
+)
 TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -34,7 +38,9 @@ def find_files(pattern: str, split: str) -> list[DataFile]:
         if named := next((name for name in (path, f"{path}.bin") if fs.exists(name)), None):
             matches = [fs.info(named)]
         else:
-            matches = [info for name, info in fs.glob(path, detail=True).items() if _may_be_data(name)]
+            # Only what the wildcards matched is filtered; a hidden folder that the user spelt out is meant.
+            spelt_out = re.split(r"[*?[]", path)[0].rfind("/") + 1
+            matches = [info for name, info in fs.glob(path, detail=True).items() if _may_be_data(name[spelt_out:])]
         files = {file.name: file for info in matches for file in _files_at(fs, info, split)}
     except UserError:
         raise
@@ -49,10 +55,8 @@ def find_files(pattern: str, split: str) -> list[DataFile]:
     return [files[name] for name in sorted(files)]
 
 
-def _may_be_data(path: str) -> bool:
-    name = posixpath.basename(path.rstrip("/"))
-    is_marker = name.startswith("_") and not reader_name(name)  # such as _SUCCESS; real shards may start so too
-    return not is_marker and not NOT_DATA.fullmatch(name)
+def _may_be_data(names: str) -> bool:
+    return not any(map(NOT_DATA.fullmatch, names.split("/")))
 
 
 def _files_at(fs: Any, info: dict[str, Any], split: str) -> Iterator[DataFile]:

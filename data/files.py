@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, BinaryIO
 from llmtrain.presets.errors import UserError
 
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+SAMPLES, SAMPLE_BYTES = 16, 16 << 10
 
 
 def _is_local(fs: Any) -> bool:
@@ -53,6 +55,13 @@ class DataFile:
     def read_bytes(self, start: int, stop: int) -> bytes:
         with self._as_os_error():
             return self.fs.cat_file(self.path, max(start, 0), stop) if start < stop else b""
+
+    def sampled_checksum(self) -> int:
+        """Of the size and of evenly spaced samples, both ends included, for files too large to read at each start."""
+        if self.size <= SAMPLES * SAMPLE_BYTES:
+            return zlib.crc32(self.read_bytes(0, self.size))
+        starts = ((self.size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES))
+        return zlib.crc32(b"".join(self.read_bytes(start, start + SAMPLE_BYTES) for start in starts), self.size % 2**32)
 
     @contextmanager
     def open(self, offset: int = 0, codec: str | None = None) -> Iterator[BinaryIO]:

@@ -44,7 +44,8 @@ class RowIndex:
     """On disk it is 64-bit words: each row's offset, then the rows' total size, then their checksum."""
 
     def __init__(self, folder: str | None, file: DataFile, kind: str, scan: Scan) -> None:
-        self._locate = lambda: cache_entry(folder, file, f"index 1 of {kind}", lambda path: _write_index(path, scan))
+        kind = f"index 1 of {kind}, {file.sampled_checksum()}"  # a modification time may be preserved, or unknown
+        self._locate = lambda: cache_entry(folder, file, kind, lambda path: _write_index(path, scan))
         path = self._locate()
         self.rows = path.stat().st_size // WORD - 2
         self.row_bytes, self.checksum = map(int, np.fromfile(path, "<i8", offset=self.rows * WORD))

@@ -61,7 +61,7 @@ class SharedSource:
     def __init__(self, config: Config, source: Source, tokenizer: Tokenizer) -> None:
         self.source, self.seed, self.epochs = source, config.run.seed, config.data.epochs
         self.shares = source.shares(config.train.rows)
-        self.documents = partial(tokenizer.documents, vocab_size=config.model.vocab_size)
+        self.documents = partial(tokenizer.documents, vocab_size=config.model.vocab_size, holds_ids=source.holds_ids)
 
     def read_blocks(self, lane: int, epoch: int, first_block: int = 0) -> Iterator[list[Row]]:
         """A lane's rows for an epoch, in training order: spans shuffled, and the rows within each block of a span."""

@@ -1,6 +1,8 @@
 """The training batches of one host, as a Grain data set whose iterators can be saved and restored."""
 
+import resource
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import grain
@@ -53,5 +55,8 @@ def training_batches(
     It never ends. After its last epoch a host gives padding, so that hosts whose data ends first stay in step; the
     data has ended at the first batch that is padding on every host.
     """
+    with suppress(ValueError):  # each lane may hold a file open, and the usual soft limit is 1,024
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     batches = _LaneDataset(lane_opener(config, corpus, tokenizer), host_rows, config.train.seq_len).map(place)
     return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=PREFETCHED_BATCHES))

@@ -40,7 +40,7 @@ def pack(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
 def _documents_in_order(corpus: Corpus, tokenizer: Tokenizer, vocab_size: int | None) -> Iterator[np.ndarray]:
     rows = corpus.sources[0].in_order()
     while chunk := list(islice(rows, 64)):
-        yield from tokenizer.documents(chunk, vocab_size)
+        yield from tokenizer.documents(chunk, vocab_size, corpus.holds_ids)
 
 
 def validation_batches(corpus: Corpus, tokenizer: Tokenizer, config: Config, host_rows: Sequence[int]) -> list[Batch]:

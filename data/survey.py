@@ -37,7 +37,9 @@ def survey(config: Config, corpus: Corpus, tokenizer: Tokenizer) -> Survey:
     rows, targets, tokens = [], [], 0.0
     for source in corpus.sources:
         sample = _sample(source)
-        documents = [document[1:] for document in tokenizer.documents(sample, config.model.vocab_size)]
+        documents = [
+            document[1:] for document in tokenizer.documents(sample, config.model.vocab_size, source.holds_ids)
+        ]
         rows += sample
         targets += documents
         tokens += sum(map(len, documents)) / len(documents) * source.rows

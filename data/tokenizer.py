@@ -29,8 +29,10 @@ class Tokenizer(ABC):
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         """`foreign` ids were read from a file, not made by this tokenizer."""
 
-    def documents(self, rows: Sequence[Row], vocab_size: int | None) -> list[np.ndarray]:
+    def documents(self, rows: Sequence[Row], vocab_size: int | None, holds_ids: bool) -> list[np.ndarray]:
         """Each row's ids, marked. An id outside the model's vocabulary is refused, because JAX would not raise."""
+        if holds_ids:  # a null is then an empty list, not an empty text
+            rows = [row._replace(value=np.empty(0, int)) if row.value is None else row for row in rows]
         encoded = iter(self.encode([row.value or "" for row in rows if not isinstance(row.value, np.ndarray)]))
         limit, documents = vocab_size or 2**31, []
         for file, number, value in rows:

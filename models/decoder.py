@@ -22,7 +22,7 @@ from llmtrain.models.sharding import HEADS, LOGITS, MLP_HIDDEN, RESIDUAL, contex
 from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import ModelConfig, MoeConfig
 
-OUTPUT = ("embed_vocab", "vocab")
+OUTPUT_AXES = ("embed_vocab", "vocab")
 
 Output = tuple[Array, RouterStats | None]
 
@@ -100,11 +100,11 @@ class Decoder(nnx.Module):
             return Layer(Weights(config.init_std, layers, logical), config, moe) if layers else None
 
         weights, shape = Weights(config.init_std), (config.vocab_size, config.width)
-        self.embedding = weights.normal(shape, OUTPUT[::-1])
+        self.embedding = weights.normal(shape, OUTPUT_AXES[::-1])
         self.dense_layers = stack("dense_layers", None)
         self.moe_layers = stack("moe_layers", config.moe)
         self.final_norm = RMSNorm(weights, config.width, config.norm_eps)
-        self.output = None if config.tie_embeddings else weights.normal(shape[::-1], OUTPUT)
+        self.output = None if config.tie_embeddings else weights.normal(shape[::-1], OUTPUT_AXES)
 
     def __call__(self, tokens: Array, in_document: Array, real: Array, compute: Compute) -> Output:
         """The last hidden states, and the routers' statistics by layer.
@@ -134,5 +134,5 @@ class Decoder(nnx.Module):
 
         output = self.embedding[...].T if self.output is None else self.output[...]
         by_token = ((x, (batch, length)) for x in (hidden, targets, real))
-        by_id = compute.weight(output, OUTPUT, ((), vocab)), (jnp.arange(output.shape[1]), (vocab,))
+        by_id = compute.weight(output, OUTPUT_AXES, ((), vocab)), (jnp.arange(output.shape[1]), (vocab,))
         return compute.on_shards(kernel, logits, *by_token, *by_id).sum(), stats

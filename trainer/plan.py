@@ -82,6 +82,11 @@ def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
     schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
     for source in corpus.sources if corpus else ():
         notes += tuple(filter(None, [source.slow_layout(hosts, config.train.rows)]))
+    if corpus and config.data.epochs and 1 < config.train.rows > corpus.rows * config.data.epochs / 1000:
+        notes += (
+            "With so few rows for each row of the batch, data.epochs will end on many steps that are partly padding. "
+            "inspect-data --throughput shows the fill; a smaller train.batch_size raises it.",
+        )
     if (config.optimizer.warmup_steps or 0) > config.train.steps:
         notes += ("The warm-up is longer than the run, so the learning rate never reaches its peak.",)
     if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):

@@ -139,9 +139,8 @@ class Trainer:
     @cached_property
     def _evaluate(self) -> Any:
         def sums(params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, Array]:
-            return self._sum_over_microbatches(
-                lambda part: self._sums(params, router, part)[0], batch
-            ), batch.real.sum()
+            loss = self._sum_over_microbatches(lambda part: self._sums(params, router, part)[0], batch)
+            return loss, batch.real.sum()
 
         return jax.jit(sums)
 

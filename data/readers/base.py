@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmtrain.data.files import DataFile
 from llmtrain.presets.errors import UserError, suggest
 
 Value = str | np.ndarray | None  # text, token ids, or a null
@@ -51,7 +50,7 @@ class Reader(ABC):
             raise self.fault(f"row {number}", error) from None
 
     def fault(self, place: str, error: Exception) -> UserError:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or "it is damaged"
         problem = error if isinstance(error, BadRow) else f"cannot be read: {reason}. Copy or write the file again."
         return UserError(f"{self.name}, {place} {problem}")
 
@@ -66,12 +65,6 @@ class MemoryReader(Reader):
 
     def values(self, start: int, stop: int) -> Iterator[Value]:
         return iter(self.texts[start:stop])
-
-
-def edge_checksum(file: DataFile) -> int:
-    """Of a file's size and its two ends, for formats that are never read whole before training."""
-    edge = min(file.size, 1 << 16)
-    return zlib.crc32(file.read_bytes(0, edge) + file.read_bytes(file.size - edge, file.size), file.size % 2**32)
 
 
 def no_such_column(column: str, columns: Any) -> BadRow:

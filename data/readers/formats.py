@@ -31,5 +31,7 @@ def open_reader(file: DataFile, column: str, cache_dir: str | None) -> Reader:
         raise UserError(
             f"{file.name} is not in a known format. Use .parquet, .jsonl, .txt, .tfrecord, .array_record or .bin files."
         )
+    if file.codec and not name.endswith(("JsonlReader", "TextReader", "TFRecordReader")):
+        raise UserError(f"{file.name} is compressed, and this format needs to seek. Decompress it.")
     module, reader = name.split(".")
     return getattr(importlib.import_module(f"{__package__}.{module}"), reader)(file, column, cache_dir)

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from llmtrain.data.files import DataFile
-from llmtrain.data.readers.base import BadRow, Reader, Value, edge_checksum
+from llmtrain.data.readers.base import BadRow, Reader, Value
 from llmtrain.presets.errors import UserError
 
 # Magic, version, type code, sequences, documents + 1. Then the sequences' lengths (int32), their offsets in the
@@ -36,9 +36,16 @@ class MegatronReader(Reader):
             raise UserError(f"{self.index.name} is truncated. Copy or write it again.")
         if [self._words(self.documents_at, row, row + 1)[0] for row in (0, self.rows)] != [0, self.sequences]:
             raise UserError(f"{self.index.name} has sequences outside every document. Write it again.")
-        self.row_bytes, self.checksum = file.size, edge_checksum(file) ^ edge_checksum(self.index)
-        if self.rows:
-            list(self.stream(self.rows - 1, self.rows))  # a truncated .bin shows now, not at the end of an epoch
+        self.row_bytes, self.checksum = file.size, file.sampled_checksum() ^ self.index.sampled_checksum()
+        last = max(self.sequences - 1, 0), self.sequences
+        end = (
+            sum(self._words(self.offsets_at, *last)) + sum(self._words(HEADER.size, *last, "<i4")) * self.dtype.itemsize
+        )
+        if end != file.size:
+            raise UserError(
+                f"{file.name} has {file.size:,} bytes, but its index ends row {self.rows - 1} at {end:,}. "
+                "One is truncated or from another run. Copy or write both again."
+            )
 
     def values(self, start: int, stop: int) -> Iterator[Value]:
         self.ids.check_unchanged()

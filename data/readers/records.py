@@ -20,7 +20,6 @@ from llmtrain.data.readers.base import (
     BadRow,
     Reader,
     Value,
-    edge_checksum,
     no_such_column,
     wrong_kind,
 )
@@ -122,7 +121,7 @@ class TFRecordReader(_ExampleReader):
         if file.known_rows is None:
             self.rows, self.row_bytes, self.checksum = self.index.rows, self.index.row_bytes, self.index.checksum
         else:  # no scan until a host reads this file
-            self.rows, self.row_bytes, self.checksum = file.known_rows, file.size, edge_checksum(file)
+            self.rows, self.row_bytes, self.checksum = file.known_rows, file.size, file.sampled_checksum()
 
     @functools.cached_property
     def index(self) -> RowIndex:
@@ -151,7 +150,7 @@ class ArrayRecordReader(_ExampleReader):
 
     def __init__(self, file: DataFile, column: str, cache_dir: str | None) -> None:
         self.file, self.name, self.column, self.cache_dir = file, file.name, column, cache_dir
-        self.row_bytes, self.checksum = 3 * file.size, edge_checksum(file)  # text compresses to about a third
+        self.row_bytes, self.checksum = 3 * file.size, file.sampled_checksum()  # text compresses to about a third
         try:
             if file.known_rows is None:
                 with closing(self._open()) as reader:
@@ -176,7 +175,11 @@ class ArrayRecordReader(_ExampleReader):
 
         file, path = self.file, self.file.name
         if not file.is_local and not path.startswith("gs://"):  # the library opens nothing else itself
-            path = str(cache_entry(self.cache_dir, file, "copy", lambda draft: file.fs.get_file(file.path, str(draft))))
+            path = str(
+                cache_entry(
+                    self.cache_dir, file, f"copy {self.checksum}", lambda draft: file.fs.get_file(file.path, str(draft))
+                )
+            )
         return Library(path, "readahead_buffer_size:256k,max_parallelism:1")
 
 

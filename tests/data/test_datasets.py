@@ -115,7 +115,7 @@ def test_files_folders_globs_links_and_prefixes():
         write(f"set[1]/{name}", ["a"])
     Path("set[1]/a.jsonl").symlink_to("../elsewhere.jsonl")
     Path("set[1]/dataset_info.json").write_text('{"splits": {"train": {}}}')
-    for pattern in ("set[1]", "set*/*.jsonl"):
+    for pattern in ("set[1]", "set*/**/*.jsonl"):
         files = find_files(pattern, "train")
         assert names(files) == ["set[1]/a.jsonl", "set[1]/b.jsonl"]
         assert files[0].size == files[1].size
@@ -149,6 +149,16 @@ def test_validation_data_is_kept_out_of_training():
     assert {paragraph for paragraph in train & validation if paragraph.strip()} == set()
 
 
+def test_files_named_like_a_split_are_pointed_out_and_never_dropped():
+    for name in ("train", "validation", "license"):
+        write(f"set/{name}.jsonl", ["a"])
+    plan = plan_for("data.path=set")
+    assert plan.corpus.rows == 3
+    assert plan.notes == ("validation.jsonl is trained on too. To hold it out, name it in data.eval_path.",)
+    with pytest.raises(UserError, match="TFDS directories only"):
+        plan_for("data.path=set", "data.split=validation")
+
+
 def test_a_mixture_has_a_source_a_path_and_each_host_a_share_of_each():
     Path("b.jsonl").write_text('{"body": "b"}\n' * 6)
     mixture = f"data.path=[{write('a.parquet', ['a'] * 4)}, b.jsonl]", "data.weights=[3, 1]"
@@ -157,6 +167,8 @@ def test_a_mixture_has_a_source_a_path_and_each_host_a_share_of_each():
     assert corpus.reads(2) == [[(0, 0, 2), (1, 0, 3)], [(0, 2, 4), (1, 3, 6)]]
     with pytest.raises(UserError, match="one number for each of 2 paths"):
         plan_for(mixture[0], "data.weights=[1]")
+    with pytest.raises(UserError, match="both a source of the mixture and validation data"):
+        plan_for(*mixture, "data.eval_path=a.parquet")
     with pytest.raises(UserError, match="some is token ids"):
         plan_for(f"data.path=[a.parquet, {write('c.bin', ['ab'])}]", mixture[1])
 

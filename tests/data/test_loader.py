@@ -156,6 +156,11 @@ def test_a_mixture_with_epochs_reads_all_of_every_source():
     assert Counter(targets.tolist()) == Counter([*"".join(short + long).encode(), *[257] * 43] * 2)
 
 
+def test_a_null_among_token_ids_adds_no_foreign_marks():
+    corpus = plan_for(f"data.path={write('a.parquet', [None] * 40 + [[1, 2, 3]])}", "model.vocab_size=8").corpus
+    assert [batch.targets.tolist() for batch in take(None, corpus, 1, 2, epochs=1)] == [[[2, 3]]]
+
+
 def test_data_with_nothing_to_predict_is_refused():
     with pytest.raises(UserError, match="has two tokens"):
         take(1, plan_for(f"data.path={write('a.jsonl', [[1], [2], []])}").corpus, 2, 4)

@@ -177,6 +177,20 @@ def test_a_file_that_changes_is_noticed_during_a_run_and_by_its_checksum(name):
     assert reader(name).checksum != before.checksum
 
 
+def test_an_index_is_not_reused_for_other_text_of_the_same_size_and_time():
+    for texts in (["aaaaaaa", "bbbbbbb"], ["ccc", "ddd", "eee", "fff"]):
+        os.utime(write("a.txt", texts), (0, 0))
+        assert read(reader("a.txt")) == texts
+
+
+def test_a_megatron_index_must_end_where_its_tokens_do():
+    write("a.bin", TEXTS[:50])
+    write("b.bin", TEXTS[:3])
+    Path("b.idx").replace("a.idx")
+    with pytest.raises(UserError, match="its index ends row 2 at"):
+        reader("a.bin")
+
+
 def test_an_index_is_built_once_and_again_only_if_it_is_lost(monkeypatch):
     scans, scan = [], JsonlReader._scan
     monkeypatch.setattr(JsonlReader, "_scan", lambda self: scans.append(self.name) or scan(self))

@@ -14,7 +14,7 @@ VOCABULARY = {"a": 0, "b": 1, "<s>": 2, "</s>": 3, "<unk>": 4}
 
 def marked(tokenizer, *values):
     rows = [Row("a.jsonl", number, value) for number, value in enumerate(values)]
-    return [document.tolist() for document in tokenizer.documents(rows, 258)]
+    return [document.tolist() for document in tokenizer.documents(rows, 258, holds_ids=False)]
 
 
 def write_tokenizer(folder, template="A", truncate=False, **other_files):
