@@ -20,7 +20,6 @@ from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 10
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Run:
@@ -144,8 +143,8 @@ class Run:
             self.stop_signal = number
             restore_handlers()
 
-        # One that is ignored, as under nohup, stays so.
-        numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (not under_nohup)
         previous = {number: signal.signal(number, request_stop) for number in numbers}
         try:
             yield

@@ -55,7 +55,7 @@ def test_a_disk_that_takes_no_checkpoint_gives_a_short_error(executable):
 
 def test_ctrl_c_under_the_live_display_saves_and_says_how_to_resume(executable, read_metrics):
     screen, terminal = pty.openpty()
-    command = [executable, "train", *arguments("llama", "train.steps=1000000", "run.dir=it's here")]
+    command = [executable, "train", *arguments("llama", "train.steps=20000", "run.dir=it's here")]
     environment = {**os.environ, "TERM": "xterm", "JAX_PLATFORMS": "cpu", "COLUMNS": "100"}
     with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
         os.close(terminal)
