@@ -78,10 +78,14 @@ def collectives(trainer, program):
     for shape, kind, rest in re.findall(
         r"= \(?\w+\[([\d,]*)\].*? (all-\w+|all-to-all|reduce-scatter|collective-permute)\((.*)", program
     ):
-        if group := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", rest):
+        axes = None
+        if named := re.search(r"replica_groups=mesh\[[^\]]*\] \{([^}]*)\}", rest):  # as JAX 0.12 prints them
+            axes = [axis for axis in mesh.axis_names if f"'{axis}'" in named[1]]
+        elif group := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", rest):
             places = np.unravel_index([int(device) for device in group[1].split(",")], mesh.devices.shape)
-            axes = "+".join(axis for axis, place in zip(mesh.axis_names, places, strict=True) if len(set(place)) > 1)
-            found.append((kind, axes, tuple(int(size) for size in shape.split(",") if size)))
+            axes = [axis for axis, place in zip(mesh.axis_names, places, strict=True) if len(set(place)) > 1]
+        if axes:
+            found.append((kind, "+".join(axes), tuple(int(size) for size in shape.split(",") if size)))
     return found
 
 
