@@ -38,7 +38,8 @@ def _checksums(arrays: dict[str, Array]) -> dict[str, int]:
 @functools.cache
 def _report_failures_once() -> None:
     """A failed save or restore raises once, but also logs a traceback for every array that was still in flight."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     show = sys.unraisablehook
 
     def show_others(event: Any) -> None:
