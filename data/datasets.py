@@ -57,13 +57,12 @@ def _distinct(lists: Iterable[list[DataFile]]) -> list[DataFile]:
 
 def _find_validation(config: DataConfig, tfds: list[str]) -> list[DataFile]:
     """data.eval_path, or else the validation splits of the training data's `tfds` directories."""
-    paths = (config.eval_path,) if isinstance(config.eval_path, str) else config.eval_path
     found = []
-    for path in paths or tfds:
+    for path in config.eval_paths or tfds:
         try:
             found.append(find_files(path, config.eval_split or "validation"))
         except NoSuchSplit:
-            if paths or config.eval_split:
+            if config.eval_paths or config.eval_split:
                 raise
     files = _distinct(found)
     if (config.split != "train" and not tfds) or (config.eval_split and all(file.known_rows is None for file in files)):

@@ -56,10 +56,8 @@ def run_pipeline(
                 lambda x, slot: run_slot(x, slot, positions, real & busy), x, slots, unroll=not compute.scan_layers
             )
             leaving = busy & (stage == schedule.stages - 1) & (repeat == schedule.repeats - 1)
-            return (lax.ppermute(x, stages, ring), add_at(results, microbatch, jnp.where(leaving, x, 0))), (
-                slots,
-                stats,
-            )
+            results = add_at(results, microbatch, jnp.where(leaving, x, 0))
+            return (lax.ppermute(x, stages, ring), results), (slots, stats)
 
         nothing = inner.constrain(jnp.zeros_like(inputs[0]), ((), *inner.layout.spec(RESIDUAL)))
         (_, results), (slots, stats) = lax.scan(tick, (nothing[0], nothing), jnp.arange(schedule.ticks))

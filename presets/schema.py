@@ -11,7 +11,7 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
-def _as_axes(value: Any) -> Any:
+def _as_tuple(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
 
 
@@ -31,7 +31,7 @@ Decay = Annotated[NonNegative, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 AxisName = Annotated[str, Field(pattern=r"^[\w-]+$")]
-Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_axes), AfterValidator(_distinct)]
+Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
 
@@ -187,7 +187,11 @@ class DataConfig(Section):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return (self.path,) if isinstance(self.path, str) else self.path or ()
+        return _as_tuple(self.path)
+
+    @property
+    def eval_paths(self) -> tuple[str, ...]:
+        return _as_tuple(self.eval_path)
 
     @property
     def columns(self) -> tuple[str, ...]:

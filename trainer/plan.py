@@ -1,7 +1,7 @@
 """The one description of a run that every command prints, compiles or trains. It needs no JAX."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import batch_shards, fit_batch
 from llmtrain.trainer.run_folder import Record, RunFolder
+
+FEW_ROWS_A_LANE = 1000  # below this, the lanes' token counts differ enough to show as padding
 
 # These belong to a launch, not to a run: a resumed run does not inherit them.
 LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
@@ -80,18 +82,23 @@ def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
     derived = tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None)
     rows = config.train.rows // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
     schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
-    for source in corpus.sources if corpus else ():
-        notes += tuple(filter(None, [source.slow_layout(hosts, config.train.rows)]))
-    if corpus and config.data.epochs and 1 < config.train.rows > corpus.rows * config.data.epochs / 1000:
-        notes += (
+    notes += tuple(_warnings(config, corpus, schedule, hosts))
+    return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived)
+
+
+def _warnings(config: Config, corpus: Corpus | None, schedule: Schedule | None, hosts: int) -> Iterator[str]:
+    lanes, epochs = config.train.rows, config.data.epochs
+    if corpus:
+        yield from filter(None, (source.slow_layout(hosts, lanes) for source in corpus.sources))
+    if corpus and epochs and lanes > 1 and corpus.rows * epochs < FEW_ROWS_A_LANE * lanes:
+        yield (
             "With so few rows for each row of the batch, data.epochs will end on many steps that are partly padding. "
-            "inspect-data --throughput shows the fill; a smaller train.batch_size raises it.",
+            "inspect-data --throughput shows the fill; a smaller train.batch_size raises it."
         )
     if (config.optimizer.warmup_steps or 0) > config.train.steps:
-        notes += ("The warm-up is longer than the run, so the learning rate never reaches its peak.",)
+        yield "The warm-up is longer than the run, so the learning rate never reaches its peak."
     if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):
-        notes += ("The mesh has one stage, so the pipeline settings do nothing.",)
-    return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived)
+        yield "The mesh has one stage, so the pipeline settings do nothing."
 
 
 def _with_derived_values(config: Config, tokenizer: Tokenizer, batch_size: int) -> Config:
