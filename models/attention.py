@@ -8,7 +8,6 @@ from jax import Array
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.context import dealt_order, gather_in_order
-from llmtrain.models.kernels.attention import attention
 from llmtrain.models.layers import Linear, RMSNorm
 from llmtrain.models.rope import Positions, softmax_scale
 from llmtrain.models.sharding import HEADS
@@ -23,11 +22,11 @@ def _attend(q: Array, k: Array, v: Array, positions: Positions, scale: float, co
     copies = math.lcm(k.shape[2], layout.get_mesh_axes_size(heads)) // k.shape[2]
     k, v = (jnp.repeat(x, copies, axis=2) if copies > 1 else x for x in (k, v))
     length, shards = q.shape[1], layout.get_mesh_axes_size(context)
-    block = min(compute.tiles.attention, length // (2 * shards) if context else length)
+    run = length // (2 * shards) if context else length
 
     def kernel(q: Array, k: Array, v: Array, in_document: Array, in_row: Array) -> Array:
         k, v = gather_in_order(k, context), gather_in_order(v, context)
-        return attention(q, k, v, in_row - in_document, in_row, scale, block, compute.platform)
+        return compute.kernels.attention(q, k, v, in_row - in_document, in_row, scale, run)
 
     in_row = jnp.broadcast_to(dealt_order(length, shards), q.shape[:2])
     indices = ((x, (batch, context)) for x in (positions.in_document, in_row))

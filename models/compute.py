@@ -10,21 +10,10 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from llmtrain.models.collectives import gather_weight, sum_result
+from llmtrain.models.kernels.choice import Kernels
 from llmtrain.models.schedule import Schedule
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
 from llmtrain.presets.rules import MeshAxes, without
-
-
-class Tiles(NamedTuple):
-    """How many tokens each kernel handles at a time."""
-
-    attention: int
-    loss: int
-    experts: int
-
-
-CPU_TILES = Tiles(attention=256, loss=1024, experts=192)  # near the cache's size
-ACCELERATOR_TILES = Tiles(attention=1024, loss=4096, experts=1024)  # large enough to hide a kernel launch
 
 
 class Operand(NamedTuple):
@@ -43,13 +32,10 @@ class Compute:
     layout: Layout
     schedule: Schedule | None
     platform: str
+    kernels: Kernels
     dtype: str
     remat: str
     scan_layers: bool
-
-    @property
-    def tiles(self) -> Tiles:
-        return CPU_TILES if self.platform == "cpu" else ACCELERATOR_TILES
 
     def sharding(self, spec: Spec) -> NamedSharding:
         return NamedSharding(self.mesh, partition_spec(spec))

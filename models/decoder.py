@@ -10,7 +10,6 @@ from llmtrain.models.attention import GroupedQueryAttention, LatentAttention
 from llmtrain.models.compute import Compute
 from llmtrain.models.context import dealt_order
 from llmtrain.models.kernels.experts import take_or_zero
-from llmtrain.models.kernels.loss import cross_entropy_sum
 from llmtrain.models.kernels.remat import rematerialize
 from llmtrain.models.layers import GatedMlp, RMSNorm
 from llmtrain.models.moe import MixtureOfExperts
@@ -127,9 +126,7 @@ class Decoder(nnx.Module):
         batch, length, vocab = logits = _unstaged(compute).layout.spec(LOGITS)
 
         def kernel(hidden: Array, targets: Array, real: Array, output: Array, ids: Array) -> Array:
-            loss = cross_entropy_sum(
-                hidden, compute.cast(output), targets - ids[0], real, compute.tiles.loss, compute.platform, vocab
-            )
+            loss = compute.kernels.loss(hidden, compute.cast(output), targets - ids[0], real, vocab_axes=vocab)
             return loss[None, None, None]
 
         output = self.embedding[...].T if self.output is None else self.output[...]

@@ -1,13 +1,10 @@
 """The mixture-of-experts layer. It uses only logical names of its own, so it can be sharded apart from the rest."""
 
-from functools import partial
-
 from flax import nnx
 from jax import Array
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.exchange import exchanged_experts
-from llmtrain.models.kernels.experts import routed_experts
 from llmtrain.models.layers import GatedMlp
 from llmtrain.models.router import Router, RouterStats
 from llmtrain.models.sharding import MOE_TOKENS, expert_axes
@@ -29,7 +26,7 @@ class MixtureOfExperts(nnx.Module):
         x = compute.shard(x, MOE_TOKENS)
         experts, gates, stats = self.router(x, real, compute)
         axes = expert_axes(compute.layout)
-        local = partial(routed_experts, tile=compute.tiles.experts, platform=compute.platform)
+        local = compute.kernels.experts
 
         def kernel(*operands: Array) -> Array:
             out = exchanged_experts(local, axes.experts, *operands) if axes.experts else local(*operands)

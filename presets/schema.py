@@ -142,6 +142,11 @@ class ModelConfig(Section):
 class RunConfig(Section):
     dir: Text | None = None
     seed: CountOrZero = 0
+    timeout: Positive = 600.0
+    compile_cache: Text | None = "auto"
+    profile_at: Count | None = None
+    profile_steps: Count = 3
+    wandb_project: Text | None = None
 
 
 class TrainConfig(Section):
@@ -152,6 +157,7 @@ class TrainConfig(Section):
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     remat: Literal["none", "minimal", "full"] = "minimal"
     scan_layers: bool = True
+    kernels: Literal["auto", "portable"] = "auto"
     eval_every: Count = 100
     eval_sequences: Count = 256
 

@@ -32,10 +32,10 @@ def simulate_devices(count: int) -> None:
     jax.config.update("jax_num_cpu_devices", count)
 
 
-def make_mesh(layout: Layout) -> Mesh:
+def make_mesh(layout: Layout, available: Sequence[Any]) -> Mesh:
     """Axes of size 1 are left out: no spec names them, and they would only add collectives that do nothing."""
     names = layout.splitting(dict(layout.mesh)) or (layout.mesh[0][0],)
-    devices = arrange(layout, jax.devices()[: layout.devices])
+    devices = arrange(layout, available[: layout.devices])
     return Mesh(devices.reshape([dict(layout.mesh)[name] for name in names]), names, (AxisType.Auto,) * len(names))
 
 

@@ -11,11 +11,11 @@ from flax import nnx
 from jax import Array, lax
 
 from llmtrain.data.packing import Batch, pack
-from llmtrain.models.compute import Compute
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.router import RouterStats, rebalance
 from llmtrain.models.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
+from llmtrain.trainer.backend import compiler_options, make_compute
 from llmtrain.trainer.devices import make_mesh
 from llmtrain.trainer.optimizer import learning_rate, make_optimizer
 from llmtrain.trainer.placement import Placement
@@ -37,20 +37,18 @@ def _shardings(abstract: TrainState) -> TrainState:
 
 
 class Trainer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, devices: Sequence[Any] | None = None) -> None:
+        """`devices` may be those of a cluster that is only described, for which programs compile but do not run."""
         self.plan, self.config = plan, plan.config
-        layout, train = plan.layout, plan.config.train
         self.model = Decoder(self.config.model)
         self.variables = named_variables(self.model)
         self.params = named_variables(self.model, nnx.Param)
         check_sharding(plan, self.variables)
-        mesh = make_mesh(layout)
+        mesh = make_mesh(plan.layout, devices or jax.devices())
         self.device = mesh.devices.flat[0]
-        self.compute = Compute(
-            mesh, layout, plan.schedule, self.device.platform, train.dtype, train.remat, train.scan_layers
-        )
+        self.compute = make_compute(plan, mesh)
         self.placement = Placement(self.variables, self.compute)
-        self.batch_sharding = self.compute.sharding((layout.data_axes,))
+        self.batch_sharding = self.compute.sharding((plan.layout.data_axes,))
 
     @cached_property
     def stored_state(self) -> TrainState:
@@ -82,12 +80,15 @@ class Trainer:
     def new_state(self) -> TrainState:
         return self.from_stored(jax.jit(self._new_state, out_shardings=_shardings(self.stored_state))())
 
-    def compile_step(self) -> jax.stages.Compiled:
-        """(state, batch) to (state, metrics). Compiled from shapes, so nothing is allocated."""
+    def trace_step(self) -> jax.stages.Traced:
+        """(state, batch) to (state, metrics). Traced from shapes, so nothing is allocated."""
         shape = (self.config.train.rows, self.config.train.seq_len)
         batch = Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=self.batch_sharding) for x in pack([], 0)))
         step = jax.jit(self._step, out_shardings=(_shardings(self.abstract_state), None), donate_argnums=0)
-        return step.lower(self.abstract_state, batch).compile()
+        return step.trace(self.abstract_state, batch)
+
+    def compile_step(self) -> jax.stages.Compiled:
+        return self.trace_step().lower().compile(compiler_options(self.compute))
 
     def validation_loss(self, state: TrainState, batches: Sequence[Batch]) -> float:
         # One at a time: independent programs with collectives can starve each other of threads on simulated devices.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, normal, random_batch, random_weights, trainer_for
 
-from llmtrain.models import compute
+from llmtrain.models.kernels import choice
 from llmtrain.models.rope import embed_positions, softmax_scale
 from llmtrain.models.weights import with_values
 from llmtrain.presets.schema import RopeConfig, YarnConfig
@@ -12,7 +12,7 @@ from llmtrain.presets.schema import RopeConfig, YarnConfig
 
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
 def test_packed_documents_do_not_see_each_other(family, monkeypatch):
-    monkeypatch.setattr(compute, "CPU_TILES", compute.Tiles(attention=64, loss=64, experts=16))
+    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles(attention=64, loss=64, experts=16))
     trainer = trainer_for(family)
     params, router = random_weights(trainer)
     hidden = jax.jit(

@@ -8,6 +8,7 @@ from llmtrain.data.corpus import in_memory
 from llmtrain.data.packing import pack, validation_batches
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.models import compute
+from llmtrain.models.kernels import choice
 
 
 def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):
@@ -39,7 +40,7 @@ def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance
     ],
 )
 def test_loss_and_gradients_match_the_naive_model(family, devices, overrides, monkeypatch):
-    monkeypatch.setattr(compute, "CPU_TILES", compute.Tiles(attention=8, loss=20, experts=16))
+    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles(attention=8, loss=20, experts=16))
     assert_matches_naive(trainer_for(family, *overrides.split(), devices=devices), RAGGED)
 
 
@@ -124,7 +125,9 @@ def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batc
 @pytest.mark.parametrize(("target", "path"), [("cuda", "gpu"), ("tpu", "tpu")])
 def test_the_step_lowers_for_accelerators_without_cpu_workarounds(target, path):
     trainer = trainer_for("deepseek", "train.dtype=bfloat16", *sizes("stage=2 expert=2 tensor=2"), devices=16)
-    trainer.compute = compute.Compute(**vars(trainer.compute) | {"platform": path})
+    trainer.compute = compute.Compute(
+        **vars(trainer.compute) | {"platform": path, "kernels": choice.portable_kernels(path)}
+    )
     traced = jax.jit(trainer.gradients).trace(*trainer.abstract_state[1:3], RAGGED)
     program = traced.lower(lowering_platforms=(target,)).as_text()
     assert "dot_general" in program

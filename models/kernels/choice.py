@@ -1,0 +1,43 @@
+"""The three kernels that a model calls, and which version of each a platform gets."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jax import Array
+
+from llmtrain.models.kernels.attention import attention
+from llmtrain.models.kernels.experts import routed_experts
+from llmtrain.models.kernels.loss import cross_entropy_sum
+
+
+class Tiles(NamedTuple):
+    """How many tokens each portable kernel handles at a time."""
+
+    attention: int
+    loss: int
+    experts: int
+
+
+CPU_TILES = Tiles(attention=256, loss=1024, experts=192)  # near the cache's size
+ACCELERATOR_TILES = Tiles(attention=1024, loss=4096, experts=1024)  # large enough to hide a kernel launch
+
+
+class Kernels(NamedTuple):
+    attention: Callable[..., Array]  # (q, k, v, first_key, last_key, scale, run)
+    experts: Callable[..., Array]  # (x, experts, gates, gate_up, down)
+    loss: Callable[..., Array]  # (hidden, output, targets, real, vocab_axes)
+
+
+def portable_kernels(platform: str) -> Kernels:
+    tiles = CPU_TILES if platform == "cpu" else ACCELERATOR_TILES
+
+    def attend(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, run: int) -> Array:
+        """The queries come in runs of `run` consecutive tokens."""
+        return attention(q, k, v, first_key, last_key, scale, min(tiles.attention, run), platform)
+
+    return Kernels(
+        attend,
+        partial(routed_experts, tile=tiles.experts, platform=platform),
+        partial(cross_entropy_sum, chunk=tiles.loss, platform=platform),
+    )
