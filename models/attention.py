@@ -1,6 +1,7 @@
-"""Grouped-query attention (Llama) and multi-head latent attention (DeepSeek)."""
+"""Grouped-query attention (Llama, Qwen3) and multi-head latent attention (DeepSeek)."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,15 +13,27 @@ from llmtrain.models.layers import Linear, RMSNorm
 from llmtrain.models.rope import Positions, softmax_scale
 from llmtrain.models.sharding import HEADS
 from llmtrain.models.weights import Weights
+from llmtrain.presets.layout import Layout
 from llmtrain.presets.schema import MlaConfig, ModelConfig
 
+# (q, k, v, positions, scale, compute) to [batch, length, heads * value size]
+Attend = Callable[[Array, Array, Array, Positions, float, Compute], Array]
 
-def _attend(q: Array, k: Array, v: Array, positions: Positions, scale: float, compute: Compute) -> Array:
+
+def held_key_heads(key_heads: int, layout: Layout) -> int:
+    """With more head shards than key heads, several devices need the same key head."""
+    return math.lcm(key_heads, layout.get_mesh_axes_size(layout.spec(HEADS)[2]))
+
+
+def repeat_for_shards(x: Array, layout: Layout) -> Array:
+    copies = held_key_heads(x.shape[2], layout) // x.shape[2]
+    return jnp.repeat(x, copies, axis=2) if copies > 1 else x
+
+
+def attend_in_row(q: Array, k: Array, v: Array, positions: Positions, scale: float, compute: Compute) -> Array:
     layout = compute.layout
-    batch, context, heads, _ = spec = layout.spec(HEADS)
-    # With more head shards than key heads, several devices need the same key head.
-    copies = math.lcm(k.shape[2], layout.get_mesh_axes_size(heads)) // k.shape[2]
-    k, v = (jnp.repeat(x, copies, axis=2) if copies > 1 else x for x in (k, v))
+    batch, context, _, _ = spec = layout.spec(HEADS)
+    k, v = repeat_for_shards(k, layout), repeat_for_shards(v, layout)
     length, shards = q.shape[1], layout.get_mesh_axes_size(context)
     run = length // (2 * shards) if context else length
 
@@ -47,13 +60,18 @@ class GroupedQueryAttention(nnx.Module):
         self.key = Linear(weights, (width, self.kv_heads * size), ("embed_attn", "kv_heads"))
         self.value = Linear(weights, (width, self.kv_heads * size), ("embed_attn", "kv_heads"))
         self.out = Linear(weights, (self.heads * size, width), ("heads", "embed_attn"))
+        self.query_norm = RMSNorm(weights, size, config.norm_eps) if config.qk_norm else None
+        self.key_norm = RMSNorm(weights, size, config.norm_eps) if config.qk_norm else None
 
-    def __call__(self, x: Array, positions: Positions, compute: Compute) -> Array:
+    def __call__(self, x: Array, positions: Positions, compute: Compute, attend: Attend) -> Array:
         tokens = compute.layout.spec(HEADS)[:2]
-        q = positions.rotate(_split_heads(self.query(x, compute, tokens), self.heads))
-        k = positions.rotate(_split_heads(self.key(x, compute, tokens), self.kv_heads))
+        q = _split_heads(self.query(x, compute, tokens), self.heads)
+        k = _split_heads(self.key(x, compute, tokens), self.kv_heads)
         v = _split_heads(self.value(x, compute, tokens), self.kv_heads)
-        return self.out(_attend(q, k, v, positions, self.scale, compute), compute, tokens)
+        if self.query_norm and self.key_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
+        q, k = positions.rotate(q), positions.rotate(k)
+        return self.out(attend(q, k, v, positions, self.scale, compute), compute, tokens)
 
 
 class LatentAttention(nnx.Module):
@@ -72,7 +90,7 @@ class LatentAttention(nnx.Module):
         self.kv_up = Linear(weights, (mla.kv_rank, kv_size), ("kv_lora", "kv_heads"))
         self.out = Linear(weights, (self.heads * mla.value_dim, config.width), ("heads", "embed_attn"))
 
-    def __call__(self, x: Array, positions: Positions, compute: Compute) -> Array:
+    def __call__(self, x: Array, positions: Positions, compute: Compute, attend: Attend) -> Array:
         tokens = compute.layout.spec(HEADS)[:2]
         q = self.query_up(self.query_norm(self.query_down(x, compute, tokens)), compute, tokens)
         q_plain, q_rotary = jnp.split(_split_heads(q, self.heads), [self.head_size], axis=-1)
@@ -82,4 +100,4 @@ class LatentAttention(nnx.Module):
         k_rotary = jnp.broadcast_to(positions.rotate(k_rotary[:, :, None]), q_rotary.shape)
         q = jnp.concatenate([q_plain, positions.rotate(q_rotary)], axis=-1)
         k = jnp.concatenate([k_plain, k_rotary], axis=-1)
-        return self.out(_attend(q, k, v, positions, self.scale, compute), compute, tokens)
+        return self.out(attend(q, k, v, positions, self.scale, compute), compute, tokens)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from llmtrain.models.attention import GroupedQueryAttention, LatentAttention
+from llmtrain.models.attention import Attend, GroupedQueryAttention, LatentAttention, attend_in_row
 from llmtrain.models.compute import Compute
 from llmtrain.models.context import dealt_order
 from llmtrain.models.kernels.experts import take_or_zero
@@ -36,8 +36,10 @@ class Layer(nnx.Module):
         self.mlp_norm = RMSNorm(weights, width, config.norm_eps)
         self.mlp = MixtureOfExperts(weights, width, moe) if moe else GatedMlp(weights, width, config.mlp_width)
 
-    def __call__(self, x: Array, positions: Positions, real: Array, compute: Compute) -> Output:
-        x = compute.shard(x + self.attention(self.attention_norm(x), positions, compute), RESIDUAL)
+    def __call__(
+        self, x: Array, positions: Positions, real: Array, compute: Compute, attend: Attend = attend_in_row
+    ) -> Output:
+        x = compute.shard(x + self.attention(self.attention_norm(x), positions, compute, attend), RESIDUAL)
         if isinstance(self.mlp, MixtureOfExperts):
             update, stats = self.mlp(self.mlp_norm(x), real, compute)
         else:

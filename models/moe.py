@@ -1,7 +1,8 @@
 """The mixture-of-experts layer. It uses only logical names of its own, so it can be sharded apart from the rest."""
 
+import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.exchange import exchanged_experts
@@ -32,9 +33,16 @@ class MixtureOfExperts(nnx.Module):
             out = exchanged_experts(local, axes.experts, *operands) if axes.experts else local(*operands)
             return compute.sum_over(out, axes.hidden)
 
+        def without_exchange(x: Array, experts: Array, gates: Array, gate_up: Array, down: Array) -> Array:
+            mine = jnp.where(experts // len(down) == lax.axis_index(axes.experts), experts % len(down), len(down))
+            return compute.sum_over(local(x, mine, gates, gate_up, down), axes.experts + axes.hidden)
+
+        # Generation has too few tokens to divide, so every device takes them all, for the experts that it holds.
+        if too_few := x.shape[1] % compute.layout.get_mesh_axes_size(axes.length):
+            axes = axes._replace(length=())
         tokens = (axes.batch, axes.length, ())
         out = compute.on_shards(
-            kernel,
+            without_exchange if too_few else kernel,
             tokens,
             *((values, tokens) for values in (x, experts, gates)),
             compute.weight(self.gate_up[...], self.gate_up.logical, (axes.experts, (), (), axes.hidden)),

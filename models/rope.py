@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with YaRN's stretch for long contexts (Peng et al., 2023)."""
+"""Rotary position embeddings, with two stretches for long contexts: YaRN's (Peng et al., 2023) and Llama 3's."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from llmtrain.presets.schema import RopeConfig, YarnConfig
+from llmtrain.presets.schema import Llama3RopeConfig, RopeConfig, YarnConfig
 
 
 class Positions(NamedTuple):
@@ -30,6 +30,8 @@ def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positi
     if yarn := config.yarn:
         frequencies = _stretch(frequencies, config.theta, yarn)
         amplitude = _magnitude(yarn, yarn.mscale) / _magnitude(yarn, yarn.mscale_all_dim)
+    if config.llama3:
+        frequencies = _stretch_by_turns(frequencies, config.llama3)
     # Always float32: bfloat16 cannot tell position 257 from 256.
     angles = in_document[..., None, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
     return Positions(in_document, jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
@@ -55,3 +57,9 @@ def _stretch(frequencies: np.ndarray, theta: float, yarn: YarnConfig) -> np.ndar
     high = min(math.ceil(pair_that_turns(yarn.beta_slow)), 2 * pairs - 1)
     slow = np.clip((np.arange(pairs) - low) / max(high - low, 1e-3), 0, 1)
     return frequencies * (1 - slow + slow / yarn.factor)
+
+
+def _stretch_by_turns(frequencies: np.ndarray, config: Llama3RopeConfig) -> np.ndarray:
+    """The same blend, but linear in a pair's turns over the original length, not in its index."""
+    turns = frequencies * config.original_length / (2 * math.pi)
+    return frequencies * np.interp(turns, [config.low_turns, config.high_turns], [1 / config.factor, 1])

@@ -1,4 +1,4 @@
-"""DeepSeek-V3's router: sigmoid scores, group-limited top-k, and its two ways to balance the load."""
+"""The router: sigmoid or softmax scores, group-limited top-k, and DeepSeek-V3's two ways to balance the load."""
 
 from typing import NamedTuple
 
@@ -26,18 +26,21 @@ class Router(nnx.Module):
     def __init__(self, weights: Weights, width: int, config: MoeConfig) -> None:
         self.config = config
         self.weight = weights.normal((width, config.experts), ("embed_moe", None))
-        self.bias = weights.router_bias(config.experts)
+        self.bias = weights.router_bias(config.experts) if config.scoring == "sigmoid" else None
 
     def __call__(self, x: Array, real: Array, compute: Compute) -> tuple[Array, Array, RouterStats]:
         """Each token's experts and their gates, as [batch, length, top_k]. Padding gets an id past the last expert."""
         config = self.config
         tokens = compute.layout.spec(MOE_TOKENS)[:2]
-        scores = jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight, compute, tokens))
+        logits = project(x.astype(jnp.float32), self.weight, compute, tokens)
+        scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
         # The bias steers the choice only; the gates come from the plain scores.
-        choice = compute.on_shards(self._choose, tokens, (lax.stop_gradient(scores) + self.bias[...], tokens))
+        steered = lax.stop_gradient(scores) + (0 if self.bias is None else self.bias[...])
+        choice = compute.on_shards(self._choose, tokens, (steered, tokens))
         experts = keep_routing(jnp.where(real[..., None], choice, config.experts))
         chosen = experts[..., None] == jnp.arange(config.experts)
-        gates = config.routed_scale * _normalize((scores[..., None, :] * chosen).sum(-1))
+        gates = (scores[..., None, :] * chosen).sum(-1)
+        gates = config.routed_scale * (_normalize(gates) if config.normalize_gates else gates)
 
         load = chosen.sum((1, 2))
         lengths = jnp.maximum(real.sum(1, keepdims=True), 1)

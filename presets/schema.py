@@ -54,9 +54,27 @@ class YarnConfig(Section):
     mscale_all_dim: NonNegative = 1.0
 
 
+class Llama3RopeConfig(Section):
+    factor: Annotated[Positive, Field(ge=1)] = 8.0
+    original_length: Count = 8192
+    low_turns: Positive = 1.0
+    high_turns: Positive = 4.0
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        _require(self.low_turns < self.high_turns, f"low_turns must be below high_turns ({self.high_turns})")
+        return self
+
+
 class RopeConfig(Section):
     theta: Annotated[Positive, Field(gt=1)] = 10_000.0
     yarn: YarnConfig | None = None
+    llama3: Llama3RopeConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_one_stretch(self) -> Self:
+        _require(not (self.yarn and self.llama3), "yarn and llama3 exclude each other, so set one to null")
+        return self
 
 
 class MlaConfig(Section):
@@ -74,6 +92,8 @@ class MoeConfig(Section):
     dense_layers: CountOrZero = 1
     groups: Count = 1
     top_groups: Count = 1
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"
+    normalize_gates: bool = True
     routed_scale: Positive = 1.0
     bias_rate: NonNegative = 1e-3
     balance_weight: NonNegative = 1e-4
@@ -89,6 +109,7 @@ class MoeConfig(Section):
 
 class ModelConfig(Section):
     name: Text = "custom"
+    init_from: Text | None = None
     vocab_size: Count | None = None
     layers: Count = 4
     width: Count = 128
@@ -96,6 +117,8 @@ class ModelConfig(Section):
     heads: Count = 4
     kv_heads: Count | None = None
     head_dim: Count | None = None
+    qk_norm: bool = False
+    max_length: Count | None = None
     norm_eps: Positive = 1e-6
     init_std: Positive = 0.02
     tie_embeddings: bool = False
@@ -133,6 +156,7 @@ class ModelConfig(Section):
         )
         _require(self.heads % self.key_heads == 0, f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
         _require(not self.mla or self.key_heads == self.heads, "mla has one key a head, so set kv_heads=null")
+        _require(not (self.mla and self.qk_norm), "mla has norms of its own, so set qk_norm=false")
         rotary = "mla.rope_dim" if self.mla else "head_dim"
         _require(self.rotary_size % 2 == 0, f"{rotary} ({self.rotary_size}) must be even, as RoPE turns pairs")
         _require(not self.moe or self.moe_layers > 0, f"moe.dense_layers must be below layers ({self.layers})")
@@ -168,6 +192,7 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
     learning_rate: NonNegative | None = None
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: CountOrZero | None = None
@@ -176,6 +201,7 @@ class OptimizerConfig(Section):
     b1: Decay = 0.9
     b2: Decay = 0.95
     eps: Positive = 1e-8
+    momentum: Decay = 0.95
     weight_decay: NonNegative = 0.1
     clip_norm: Positive | None = 1.0
 

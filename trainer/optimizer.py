@@ -1,9 +1,13 @@
-"""AdamW with clipping, and its learning-rate schedules."""
+"""AdamW or Muon, with clipping, and their learning-rate schedules."""
+
+from typing import Any
 
 import optax
 from jax import Array
 
+from llmtrain.models.compute import Compute
 from llmtrain.presets.schema import OptimizerConfig
+from llmtrain.trainer.muon import is_hidden_matrix, scale_by_muon
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
@@ -20,12 +24,19 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
 
 
 def make_optimizer(
-    config: OptimizerConfig, decayed: dict[str, bool], rate: Array | float
+    config: OptimizerConfig, params: dict[str, Any], compute: Compute, rate: Array | float
 ) -> optax.GradientTransformation:
+    """`params` are the model's described weights."""
+    decayed = {name: "norm" not in param.logical for name, param in params.items()}
+    direction = "adam", optax.scale_by_adam(config.b1, config.b2, config.eps)
+    if config.name == "muon":
+        labels = {name: "matrices" if is_hidden_matrix(name, param) else "adam" for name, param in params.items()}
+        parts = {"matrices": scale_by_muon(config.momentum, params, compute), "adam": direction[1]}
+        direction = "muon", optax.partition(parts, labels)
     # The parts are named because checkpoints store their state under these names.
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()),
-        ("adam", optax.scale_by_adam(config.b1, config.b2, config.eps)),
+        direction,
         ("decay", optax.add_decayed_weights(config.weight_decay, decayed)),
         ("rate", optax.scale(-rate)),
     )

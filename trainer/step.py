@@ -113,8 +113,7 @@ class Trainer:
         return jax.jit(function, out_shardings=_shardings(like))(state) if self.placement.rearranges else state
 
     def _optimizer(self, rate: Array | float) -> optax.GradientTransformation:
-        decayed = {name: "norm" not in param.logical for name, param in self.params.items()}
-        return make_optimizer(self.config.optimizer, decayed, rate)
+        return make_optimizer(self.config.optimizer, self.params, self.compute, rate)
 
     def _new_state(self) -> TrainState:
         key = jax.random.key(self.config.run.seed)

@@ -7,6 +7,7 @@ model:
   mlp_width: 18432
   heads: 128
   head_dim: 128
+  max_length: 163840
   init_std: 0.006
   rope:
     yarn: {factor: 40, original_length: 4096}

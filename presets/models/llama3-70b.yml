@@ -7,5 +7,6 @@ model:
   mlp_width: 28672
   heads: 64
   kv_heads: 8
+  max_length: 8192
   norm_eps: 1.0e-5
   rope: {theta: 500000}
