@@ -18,8 +18,8 @@ def batch_shards(config: Config, layout: Layout) -> int:
     return math.lcm(*map(layout.get_mesh_axes_size, axes))
 
 
-def fit_batch(config: Config, layout: Layout, hosts: int) -> int:
-    """The given batch size if it divides; without one, the smallest from the default up that does."""
+def fit_batch(config: Config, layout: Layout, hosts: int, least: int = DEFAULT_BATCH_SIZE) -> int:
+    """The given batch size if it divides; without one, the smallest from `least` up that does."""
     train, outer = config.train, layout.outside_the_pipeline()
     shards = math.lcm(batch_shards(config, outer), layout.get_mesh_axes_size(outer.spec(LOGITS)[0]))
     needs = {
@@ -32,7 +32,7 @@ def fit_batch(config: Config, layout: Layout, hosts: int) -> int:
         reason = f"{shards} batch shards x pipeline.microbatches={count} x train.grad_accum={train.grad_accum}"
         needs[reason] = shards * count * train.grad_accum
     unit = math.lcm(*needs.values())
-    fitted = -(-(train.batch_size or DEFAULT_BATCH_SIZE) // unit) * unit
+    fitted = -(-(train.batch_size or least) // unit) * unit
     for reason, multiple in needs.items():
         if train.batch_size and train.batch_size % multiple:
             raise UserError(

@@ -1,11 +1,9 @@
 """Counts of parameters and operations, and the peak speed of known devices."""
 
 import math
-from importlib.resources import files
 from typing import Any
 
-import yaml
-
+from llmtrain.presets.hardware import find_topology, hardware_facts
 from llmtrain.presets.schema import ModelConfig
 
 
@@ -33,5 +31,7 @@ def flops_per_token(config: ModelConfig, params: dict[str, Any], length: int) ->
 
 
 def peak_flops(device_kind: str) -> float | None:
-    devices = yaml.safe_load((files("llmtrain.presets") / "hardware.yml").read_text())
-    return next((facts["flops"] for name, facts in devices.items() if device_kind.startswith(name)), None)
+    if topology := find_topology(device_kind, 1):
+        return topology.chip.flops
+    others = hardware_facts()["other_flops"]
+    return next((flops for start, flops in others.items() if device_kind.startswith(start)), None)

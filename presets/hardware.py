@@ -1,0 +1,101 @@
+"""The accelerators of hardware.yml, and clusters of them such as h100:256."""
+
+import functools
+import itertools
+import math
+import re
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from llmtrain.presets.errors import UserError, suggest
+
+GPU_MEMORY_SHARE = 0.9  # what a run gives XLA; the driver and NCCL need the rest
+MOST_DEVICES = 65_536
+
+
+@dataclass(frozen=True)
+class Chip:
+    kind: str
+    flops: float
+    memory: int
+    memory_bandwidth: float
+    node: int
+    link_bandwidth: float
+    network_bandwidth: float
+    torus: int = 0
+    compiler: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def platform(self) -> str:
+        return "tpu" if self.torus else "gpu"
+
+    @property
+    def capacity(self) -> int:
+        return self.memory if self.torus else int(self.memory * GPU_MEMORY_SHARE)
+
+
+@dataclass(frozen=True)
+class Topology:
+    name: str  # of the chip, or "cpu"
+    devices: int
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.devices}"
+
+    @property
+    def chip(self) -> Chip:
+        return chips()[self.name]
+
+    @property
+    def nodes(self) -> int:
+        """The fewest nodes, or TPU slices, that hold it."""
+        return -(-self.devices // self.chip.node)
+
+    def slice_shape(self, slices: int) -> tuple[int, ...]:
+        """The most even torus for each of some TPU slices. From 64 chips on, three dimensions come in cubes of 4."""
+        chip, count = self.chip, self.devices // slices
+        if count > chip.node:
+            raise UserError(
+                f"A {self.name} slice has at most {chip.node} chips, so {self} needs {self.nodes} or more. "
+                f"Say which axis crosses them, as in dcn_parallelism.data={self.nodes}."
+            )
+        if count == 1:
+            return (1,) * chip.torus
+        if count == 4:
+            return (2, 2, 1)[: chip.torus]
+        sides = range(4, count // 16 + 1, 4) if chip.torus == 3 and count >= 64 else (2, 4, 8, 16)
+        shapes = itertools.combinations_with_replacement([side for side in sides if count % side == 0], chip.torus)
+        if shape := min((shape for shape in shapes if math.prod(shape) == count), key=sum, default=None):
+            return shape
+        raise UserError(f"No {self.name} slice has {count} chips. Try {2 ** count.bit_length()} in each.")
+
+
+@functools.cache
+def hardware_facts() -> dict[str, Any]:
+    return yaml.safe_load((files("llmtrain.presets") / "hardware.yml").read_text())
+
+
+@functools.cache
+def chips() -> dict[str, Chip]:
+    return {name: Chip(**facts) for name, facts in hardware_facts()["chips"].items()}
+
+
+def parse_topology(text: str) -> Topology:
+    if not (parts := re.fullmatch(r"(\w+):([0-9]{1,9})", text.strip().lower())):
+        raise UserError(f"--topology {text:.80} is not KIND:N. Give a kind and a number of devices, as in h100:256.")
+    topology = Topology(parts[1], int(parts[2]))
+    if topology.name not in (names := ["cpu", *chips()]):
+        raise UserError(f"--topology {text:.80} names no known device. {suggest(topology.name, names)}")
+    if not 1 <= topology.devices <= MOST_DEVICES:
+        raise UserError(f"--topology {topology} must have 1 to {MOST_DEVICES} devices.")
+    chip = chips().get(topology.name)
+    if chip and not chip.torus and topology.nodes > 1 and topology.devices % chip.node:
+        raise UserError(f"{topology} is not whole nodes of {chip.node} GPUs. Try {topology.nodes * chip.node}.")
+    return topology
+
+
+def find_topology(device_kind: str, devices: int) -> Topology | None:
+    return next((Topology(name, devices) for name, chip in chips().items() if chip.kind == device_kind), None)
