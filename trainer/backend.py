@@ -5,13 +5,13 @@ from typing import Any
 from jax.sharding import Mesh
 
 from llmtrain.models.compute import Compute
-from llmtrain.models.kernels.choice import portable_kernels
+from llmtrain.models.kernels.choice import fused_kernels, portable_kernels
 from llmtrain.trainer.plan import Plan
 
 
 def make_compute(plan: Plan, mesh: Mesh) -> Compute:
     train, platform = plan.config.train, mesh.devices.flat[0].platform
-    kernels = portable_kernels(platform)
+    kernels = (fused_kernels if platform != "cpu" and train.kernels == "auto" else portable_kernels)(platform)
     return Compute(mesh, plan.layout, plan.schedule, platform, kernels, train.dtype, train.remat, train.scan_layers)
 
 

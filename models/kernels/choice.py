@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jax import Array
 
 from llmtrain.models.kernels.attention import attention
-from llmtrain.models.kernels.experts import routed_experts
+from llmtrain.models.kernels.experts import GroupedMatmul, routed_experts
+from llmtrain.models.kernels.grouped_matmul import grouped_matmul
 from llmtrain.models.kernels.loss import cross_entropy_sum
 
 
@@ -36,8 +37,34 @@ def portable_kernels(platform: str) -> Kernels:
         """The queries come in runs of `run` consecutive tokens."""
         return attention(q, k, v, first_key, last_key, scale, min(tiles.attention, run), platform)
 
+    multiply = partial(grouped_matmul, tile=tiles.experts, platform=platform)
     return Kernels(
         attend,
-        partial(routed_experts, tile=tiles.experts, platform=platform),
+        partial(routed_experts, grouped_matmul=multiply, platform=platform),
         partial(cross_entropy_sum, chunk=tiles.loss, platform=platform),
+    )
+
+
+def fused_kernels(platform: str) -> Kernels:
+    """The portable loss stays: it is three large products, which the accelerators' own libraries run at full speed."""
+    portable = portable_kernels(platform)
+    multiply: GroupedMatmul
+    if platform == "tpu":
+        from llmtrain.models.kernels import tpu
+
+        def attend(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, run: int) -> Array:
+            if run < k.shape[1]:
+                return portable.attention(q, k, v, first_key, last_key, scale, run)
+            return tpu.attention(q, k, v, first_key, scale)
+
+        multiply = tpu.grouped_matmul
+    else:
+        from llmtrain.models.kernels import gpu_attention, gpu_grouped_matmul
+
+        def attend(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, run: int) -> Array:
+            return gpu_attention.attention(q, k, v, first_key, last_key, scale, gpu_attention.tuning_for(q.shape[3]))
+
+        multiply = partial(gpu_grouped_matmul.grouped_matmul, tuning=gpu_grouped_matmul.TUNING)
+    return portable._replace(
+        attention=attend, experts=partial(routed_experts, grouped_matmul=multiply, platform=platform)
     )

@@ -1,5 +1,6 @@
 """Runs tokens through the experts on this device. They are sorted by expert, so no expert has a capacity."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from llmtrain.models.kernels.grouped_matmul import grouped_matmul
 from llmtrain.models.kernels.remat import keep_product, keep_routing
+
+GroupedMatmul = Callable[..., Array]  # (rows, weights, group_sizes)
 
 
 def swiglu(gate: Array, up: Array) -> Array:
@@ -16,11 +18,11 @@ def swiglu(gate: Array, up: Array) -> Array:
 
 
 def routed_experts(
-    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, tile: int, platform: str
+    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, grouped_matmul: GroupedMatmul, platform: str
 ) -> Array:
     """For each token of x, the gated sum of its experts' outputs. `experts` and `gates` are [..., top_k]."""
     order, slots, sizes = sort_choices(experts, len(down))
-    multiply = partial(grouped_matmul, group_sizes=sizes, tile=tile, platform=platform)
+    multiply = partial(grouped_matmul, group_sizes=sizes)
     rows = spread(x.reshape(-1, x.shape[-1]), order, slots)
     gate_and_up = keep_product(multiply(rows, gate_up.reshape(*gate_up.shape[:2], -1)), platform)
     hidden = swiglu(*jnp.split(gate_and_up, 2, axis=-1))

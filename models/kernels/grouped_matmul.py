@@ -25,24 +25,29 @@ def _fit_tile(largest: int, rows: int, groups: int) -> int:
     return min(largest, rows, -(-rows // (groups * 16)) * 16)
 
 
-def _fold_tiles(
-    visit: Callable[[Array, Array, Array, Array], Array], start: Array, group_sizes: Array, rows: int, tile: int
-) -> Array:
-    """Calls visit(carry, group, first_row, in_group) for each tile; `in_group` marks the group's own rows."""
+def list_tiles(group_sizes: Array, rows: int, tile: int) -> tuple[Array, Array, Array]:
+    """Each tile's group, first row, and that group's end. The list is padded with tiles that start past their end."""
     row_ends = jnp.cumsum(group_sizes)
     tiles = -(-group_sizes // tile)
     tile_ends = jnp.cumsum(tiles)
     every_tile = jnp.arange(rows // tile + len(group_sizes))
-    groups = jnp.searchsorted(tile_ends, every_tile, side="right", method="compare_all")
+    groups = jnp.searchsorted(tile_ends[:-1], every_tile, side="right", method="compare_all")
     starts = (row_ends - group_sizes)[groups] + (every_tile - (tile_ends - tiles)[groups]) * tile
+    return groups, starts, row_ends[groups]
+
+
+def _fold_tiles(
+    visit: Callable[[Array, Array, Array, Array], Array], start: Array, group_sizes: Array, rows: int, tile: int
+) -> Array:
+    """Calls visit(carry, group, first_row, in_group) for each tile; `in_group` marks the group's own rows."""
+    groups, starts, ends = list_tiles(group_sizes, rows, tile)
 
     def step(index: Array, carry: Array) -> Array:
-        group = groups[index]
         first_row = jnp.minimum(starts[index], rows - tile)  # the last tile slides back to stay in the array
         row = first_row + jnp.arange(tile)[:, None]
-        return visit(carry, group, first_row, (starts[index] <= row) & (row < row_ends[group]))
+        return visit(carry, groups[index], first_row, (starts[index] <= row) & (row < ends[index]))
 
-    return lax.fori_loop(0, tile_ends[-1], step, start)
+    return lax.fori_loop(0, (starts < ends).sum(), step, start)
 
 
 def _multiply(equation: str, rows: Array, weights: Array, group_sizes: Array, tile: int, width: int) -> Array:

@@ -6,14 +6,18 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 
-def _precision(x: Array) -> lax.Precision | None:
+def precision_for(x: Array) -> lax.Precision | None:
     """Float32 operands keep their bits, which GPUs and TPUs would round away."""
     return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
 def contract(equation: str, left: Array, right: Array) -> Array:
     """An einsum with a float32 result."""
-    return jnp.einsum(equation, left, right, precision=_precision(left), preferred_element_type=jnp.float32)
+    return jnp.einsum(equation, left, right, precision=precision_for(left), preferred_element_type=jnp.float32)
+
+
+def pad_to(x: Array, multiples: tuple[int, ...], mode: str = "constant") -> Array:
+    return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)], mode)
 
 
 def add_at(totals: Array, index: Array, product: Array) -> Array:
@@ -40,7 +44,7 @@ def matmul(x: Array, weight: Array, platform: str) -> Array:
     """[..., m] times an [m, n] weight, in the precision of x."""
     if platform == "cpu":
         return _cpu_matmul(x, weight)
-    return jnp.matmul(x, weight.astype(x.dtype), precision=_precision(x))
+    return jnp.matmul(x, weight.astype(x.dtype), precision=precision_for(x))
 
 
 @jax.custom_vjp
