@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.experts import collect, sort_choices, spread
+from llmtrain.models.kernels.swap import swap_blocks
 from llmtrain.presets.rules import MeshAxes
 
 HEADROOM = 1.25
@@ -24,12 +25,19 @@ Operands = tuple[Array, ...]
 
 
 def exchanged_experts(
-    local: LocalExperts, axes: MeshAxes, x: Array, experts: Array, gates: Array, gate_up: Array, down: Array
+    local: LocalExperts,
+    axes: MeshAxes,
+    x: Array,
+    experts: Array,
+    gates: Array,
+    gate_up: Array,
+    down: Array,
+    swap: Any = swap_blocks,
 ) -> Array:
     """Like `local`, for weights whose experts are divided over `axes`."""
     operands = x.reshape(-1, x.shape[-1]), gates.reshape(-1, 1), gate_up, down
     route = experts.ravel(), *sort_choices(experts // len(down), lax.axis_size(axes))
-    return _all_rounds(local, axes, route, operands).reshape(x.shape)
+    return _all_rounds(partial(_one_round, local, swap, axes), axes, route, operands).reshape(x.shape)
 
 
 def _capacity(route: Operands) -> int:
@@ -42,7 +50,9 @@ def _sum_over_rounds(term: Callable[[Array], Any], zeros: Any, axes: MeshAxes, r
     return lax.fori_loop(0, rounds, lambda number, total: jax.tree.map(jnp.add, total, term(number)), zeros)
 
 
-def _one_round(local: LocalExperts, axes: MeshAxes, route: Operands, number: Array, operands: Operands) -> Array:
+def _one_round(
+    local: LocalExperts, swap: Any, axes: MeshAxes, route: Operands, number: Array, operands: Operands
+) -> Array:
     experts, order, slots, sizes = route
     x, gates, gate_up, down = operands
     capacity, held, starts = _capacity(route), len(down), jnp.cumsum(sizes) - sizes
@@ -54,27 +64,28 @@ def _one_round(local: LocalExperts, axes: MeshAxes, route: Operands, number: Arr
     place = slots - starts[device] - number * capacity
     places = jnp.where((place >= 0) & (place < capacity), device * capacity + place, sent.size)
 
-    swap = partial(lax.all_to_all, axis_name=axes, split_axis=0, concat_axis=0, tiled=True)
-    local_experts = swap(jnp.where(sent < experts.size, experts[sent] % held, held))
-    rows, row_gates = swap(spread(x, sent, places)), swap(spread(gates, sent, places.reshape(-1, 1)))
-    return collect(swap(local(rows, local_experts[:, None], row_gates, gate_up, down)), sent, places)
+    local_experts = lax.all_to_all(jnp.where(sent < experts.size, experts[sent] % held, held), axes, 0, 0, tiled=True)
+    counts = [x.reshape(-1, capacity).sum(1) for x in (sent < experts.size, local_experts < held)]
+    rows = swap(spread(x, sent, places), *counts, axes)
+    row_gates = lax.all_to_all(spread(gates, sent, places.reshape(-1, 1)), axes, 0, 0, tiled=True)
+    out = local(rows, local_experts[:, None], row_gates, gate_up, down)
+    return collect(swap(out, *counts[::-1], axes), sent, places)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _all_rounds(local: LocalExperts, axes: MeshAxes, route: Operands, operands: Operands) -> Array:
-    term = partial(_one_round, local, axes, route, operands=operands)
-    return _sum_over_rounds(term, jnp.zeros_like(operands[0]), axes, route)
+def _all_rounds(one_round: Any, axes: MeshAxes, route: Operands, operands: Operands) -> Array:
+    return _sum_over_rounds(partial(one_round, route, operands=operands), jnp.zeros_like(operands[0]), axes, route)
 
 
-def _forward(local: LocalExperts, axes: MeshAxes, route: Operands, operands: Operands) -> tuple[Array, Any]:
-    return _all_rounds(local, axes, route, operands), (route, operands)
+def _forward(one_round: Any, axes: MeshAxes, route: Operands, operands: Operands) -> tuple[Array, Any]:
+    return _all_rounds(one_round, axes, route, operands), (route, operands)
 
 
-def _backward(local: LocalExperts, axes: MeshAxes, saved: Any, d_out: Array) -> tuple[None, Operands]:
+def _backward(one_round: Any, axes: MeshAxes, saved: Any, d_out: Array) -> tuple[None, Operands]:
     route, operands = saved
 
     def term(number: Array) -> Operands:
-        return jax.vjp(partial(_one_round, local, axes, route, number), operands)[1](d_out)[0]
+        return jax.vjp(partial(one_round, route, number), operands)[1](d_out)[0]
 
     return None, _sum_over_rounds(term, jax.tree.map(jnp.zeros_like, operands), axes, route)
 

@@ -1,19 +1,39 @@
 """What a run takes from the kind of device that it is on: its kernels and compiler options."""
 
+from dataclasses import replace
 from typing import Any
 
-from jax.sharding import Mesh
+import jax
+from jax.sharding import AbstractMesh, Mesh
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.choice import fused_kernels, portable_kernels
+from llmtrain.trainer.kernel_check import without_faulty
 from llmtrain.trainer.plan import Plan
 
+COMBINED_BYTES = 256 << 20  # large enough to send a layer's weights together
 
-def make_compute(plan: Plan, mesh: Mesh) -> Compute:
-    train, platform = plan.config.train, mesh.devices.flat[0].platform
-    kernels = (fused_kernels if platform != "cpu" and train.kernels == "auto" else portable_kernels)(platform)
-    return Compute(mesh, plan.layout, plan.schedule, platform, kernels, train.dtype, train.remat, train.scan_layers)
+# The scheduler runs collectives beside the products that do not wait for them.
+GPU_OVERLAP = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_all_gather_combine_threshold_bytes": COMBINED_BYTES,
+    "xla_gpu_all_reduce_combine_threshold_bytes": COMBINED_BYTES,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": COMBINED_BYTES,
+}
+
+
+def make_compute(plan: Plan, mesh: Mesh | AbstractMesh) -> Compute:
+    train, device = plan.config.train, mesh.abstract_mesh.abstract_device
+    assert device, "a mesh knows its kind of device"
+    kernels = portable_kernels(platform := device.platform)
+    compute = Compute(mesh, plan.layout, plan.schedule, platform, kernels, train.dtype, train.remat, train.scan_layers)
+    if platform == "cpu" or train.kernels == "portable" or train.dtype == "float32":
+        return compute
+    kernels = fused_kernels(platform)
+    if isinstance(mesh, Mesh) and mesh.devices.flat[0] in jax.devices():  # not only described
+        kernels = without_faulty(kernels, compute, plan.config.model)
+    return replace(compute, kernels=kernels)
 
 
 def compiler_options(compute: Compute) -> dict[str, Any]:
-    return {}
+    return GPU_OVERLAP if compute.platform == "gpu" and compute.layout.devices > 1 else {}

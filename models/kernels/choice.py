@@ -1,4 +1,4 @@
-"""The three kernels that a model calls, and which version of each a platform gets."""
+"""The kernels that a model calls, and which version of each a platform gets."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,7 @@ from llmtrain.models.kernels.attention import attention
 from llmtrain.models.kernels.experts import GroupedMatmul, routed_experts
 from llmtrain.models.kernels.grouped_matmul import grouped_matmul
 from llmtrain.models.kernels.loss import cross_entropy_sum
+from llmtrain.models.kernels.swap import swap_blocks, swap_filled_rows
 
 
 class Tiles(NamedTuple):
@@ -28,6 +29,8 @@ class Kernels(NamedTuple):
     attention: Callable[..., Array]  # (q, k, v, first_key, last_key, scale, run)
     experts: Callable[..., Array]  # (x, experts, gates, gate_up, down)
     loss: Callable[..., Array]  # (hidden, output, targets, real, vocab_axes)
+    swap: Callable[..., Array] = swap_blocks  # (rows, sent, received, axes)
+    notes: tuple[str, ...] = ()  # for the user, on any that is not the usual one
 
 
 def portable_kernels(platform: str) -> Kernels:
@@ -65,6 +68,5 @@ def fused_kernels(platform: str) -> Kernels:
             return gpu_attention.attention(q, k, v, first_key, last_key, scale, gpu_attention.tuning_for(q.shape[3]))
 
         multiply = partial(gpu_grouped_matmul.grouped_matmul, tuning=gpu_grouped_matmul.TUNING)
-    return portable._replace(
-        attention=attend, experts=partial(routed_experts, grouped_matmul=multiply, platform=platform)
-    )
+    experts = partial(routed_experts, grouped_matmul=multiply, platform=platform)
+    return Kernels(attend, experts, portable.loss, swap_filled_rows)

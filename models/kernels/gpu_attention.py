@@ -35,7 +35,9 @@ class Tuning(NamedTuple):
 
 def tuning_for(key_size: int) -> Tuning:
     """Measured on an H100."""
-    return Tuning(Blocks(128, 64, Launch(8, 3)), Blocks(128, 64, Launch(8, 3)), Blocks(64, 128, Launch(8, 2)))
+    if key_size > 128:
+        return Tuning(Blocks(128, 64, Launch(8, 3)), Blocks(128, 64, Launch(8, 3)), Blocks(64, 128, Launch(8, 3)))
+    return Tuning(Blocks(64, 64, Launch(4, 3)), Blocks(64, 64, Launch(4, 2)), Blocks(64, 64, Launch(4, 2)))
 
 
 def attention(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, tuning: Tuning) -> Array:

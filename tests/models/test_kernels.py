@@ -113,7 +113,8 @@ def test_loss_never_holds_all_logits():
 )
 def test_routed_experts(platform, dtype, tolerance, experts):
     inputs = normal((len(experts), 8), experts.shape, (4, 8, 2, 6), (4, 6, 8))
-    ours = in_precision(dtype, lambda x, *rest: routed_experts(x, experts, *rest, tile=8, platform=platform))
+    multiply = partial(grouped_matmul, tile=8, platform=platform)
+    ours = in_precision(dtype, lambda x, *rest: routed_experts(x, experts, *rest, multiply, platform))
     expected = value_and_grads(lambda x, *rest: naive.routed_experts(x, experts, *rest), *inputs)
     assert_close(value_and_grads(ours, *inputs), expected, tolerance)
 
