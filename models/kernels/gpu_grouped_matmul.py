@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from llmtrain.models.kernels.gpu_launch import Launch, dot
-from llmtrain.models.kernels.matmul import pad_to
 from llmtrain.models.kernels.grouped_matmul import list_tiles
+from llmtrain.models.kernels.matmul import pad_to
 
 
 class Blocks(NamedTuple):

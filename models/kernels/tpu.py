@@ -18,7 +18,8 @@ def attention(q: Array, k: Array, v: Array, first_key: Array, scale: float) -> A
     length, heads = q.shape[1:3]
     documents = pad_to(first_key, (1, LANES), "edge")
     padded = documents.shape[1]
-    blocks = splash.BlockSizes(*[math.gcd(padded, 512)] * 8)
+    side = math.gcd(padded, 512)
+    blocks = splash.BlockSizes(side, side, side, side, side, side, side, side)
     mask = splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads)
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, residual_checkpoint_name="product")
     scaled = (q.astype(jnp.float32) * scale).astype(q.dtype)
