@@ -1,6 +1,7 @@
 """Saves and restores the training state and the data position, through Orbax."""
 
 import functools
+import json
 import logging
 import re
 import sys
@@ -12,9 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from etils import epath
 from jax import Array, lax
 
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import TrainState
 
 
@@ -47,6 +50,35 @@ def _report_failures_once() -> None:
             show(event)
 
     sys.unraisablehook = show_others
+
+
+def read_weights(folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct]) -> tuple[int, dict[str, Array]]:
+    """The step of the newest checkpoint and its `wanted` arrays. It changes nothing, so a job may be training there."""
+    _report_failures_once()
+    while steps := folder.saved_steps():
+        path = folder.checkpoints / str(steps[-1])
+        try:
+            with _reported(f"The checkpoint {path} cannot be read", "Move it away to use the one before."):
+                return steps[-1], _read_arrays(path, wanted)
+        except UserError:
+            if folder.saved_steps()[-1:] == steps[-1:]:  # or else a job has replaced it meanwhile
+                raise
+    raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
+
+
+def _read_arrays(path: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    as_stored = {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
+    request = ocp.args.PyTreeRestore(wanted, restore_args=as_stored, partial_restore=True)
+    arrays = ocp.PyTreeCheckpointHandler().restore(epath.Path(path / "state"), args=request)
+    stored = json.loads((path / "checksums" / "metadata").read_bytes())
+    if absent := wanted.keys() - stored.keys():
+        raise ValueError(f"{min(absent)} is absent there")
+    for name, total in _checksums(arrays).items():
+        if arrays[name].shape != wanted[name].shape:
+            raise ValueError(f"{name} is {arrays[name].shape} there and {wanted[name].shape} in this model")
+        if total != stored[name]:
+            raise ValueError(f"{name} is damaged, as its checksum has changed")
+    return arrays
 
 
 class Checkpoints:

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.resolve import flatten
+from llmtrain.presets.validate import validate
 
 FORMAT_VERSION = 1
+CHANGEABLE = ("train", "optimizer", "data", "checkpoint")
 
 
 class Record(NamedTuple):
@@ -39,6 +41,9 @@ class RunFolder:
     def has_trained(self) -> bool:
         return (self.metrics.exists() and self.metrics.stat().st_size > 0) or any(self.checkpoints.glob("*"))
 
+    def saved_steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+
     def read_record(self) -> Record | None:
         if not self.record.exists():
             if taken := [path for path in (self.metrics, self.checkpoints) if path.exists()]:
@@ -59,13 +64,16 @@ class RunFolder:
         old = self.read_record()
         if old is None or not self.has_trained():
             return []
-        if conflicts := _differences(old.identity, new.identity):
+        # A key that is newer than the record had its default there.
+        config = validate({name: old.config[name] for name in ("model", *CHANGEABLE)}).model_dump(mode="json")
+        now = dict(flatten(new.identity))
+        was = {key: value for key, value in flatten(config) if key in now} | dict(flatten(old.identity))
+        if conflicts := _differences(was, now):
             raise UserError(
                 f"{self.path} holds a different run. Undo these changes, or choose another run.dir:\n  "
                 + "\n  ".join(conflicts[:8])
             )
-        sections = ("train", "optimizer", "data", "checkpoint")
-        return _differences(*({name: record.config[name] for name in sections} for record in (old, new)))
+        return _differences(*({name: side[name] for name in CHANGEABLE} for side in (config, new.config)))
 
     def write_record(self, record: Record) -> None:
         versions = {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}

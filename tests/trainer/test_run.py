@@ -10,7 +10,7 @@ from helpers import arguments, plan_for, sizes, trainer_for, write_jsonl
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
-from llmtrain.trainer.checkpoints import Checkpoints, by_name
+from llmtrain.trainer.checkpoints import Checkpoints, by_name, read_weights
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
@@ -168,3 +168,21 @@ def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight(tmp_pat
             checkpoints.restore(trainer_for("deepseek", other).abstract_state)
     with pytest.raises(UserError, match="absent there"):
         checkpoints.restore(trainer.abstract_state._replace(router=trainer.abstract_state.params | state.router))
+
+
+def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
+    with opened() as run:
+        list(run.train(1))
+    stored = json.loads(Path("run/run.json").read_text())
+    del stored["identity"]["model"]["tie_embeddings"]  # as if the key were newer than the run
+    Path("run/run.json").write_text(json.dumps(stored))
+    wanted = by_name(trainer_for("llama", devices=4).stored_state)
+    wanted = {name: like for name, like in wanted.items() if name.startswith("params.")}
+    with opened():
+        step, arrays = read_weights(RunFolder("run"), wanted)
+    assert step == 1 and arrays.keys() == wanted.keys()
+    for name, array in arrays.items():
+        assert array.sharding == wanted[name].sharding
+        np.testing.assert_array_equal(array, by_name(run.state)[name])
+    with pytest.raises(UserError, match="absent there"):
+        read_weights(RunFolder("run"), {"params.other": wanted["params.embedding"]})
