@@ -54,6 +54,16 @@ class Topology:
         """The fewest nodes, or TPU slices, that hold it."""
         return -(-self.devices // self.chip.node)
 
+    def check_slices(self, slices: int) -> None:
+        """`slices` is the product of dcn_parallelism."""
+        if self.chip.torus:
+            self.slice_shape(slices)
+        elif slices not in (1, self.nodes):
+            raise UserError(
+                f"dcn_parallelism multiplies to {slices}, but {self} has {self.nodes} nodes. "
+                "Make them equal, or leave it out: the last axes get the closest devices anyway."
+            )
+
     def slice_shape(self, slices: int) -> tuple[int, ...]:
         """The most even torus for each of some TPU slices. From 64 chips on, three dimensions come in cubes of 4."""
         chip, count = self.chip, self.devices // slices

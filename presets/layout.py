@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from llmtrain.presets.errors import UserError, suggest
 from llmtrain.presets.rules import BATCHES, MeshAxes, Rule, with_inherited, without
@@ -42,21 +43,20 @@ class Layout:
 
     def get_mesh_axes_size(self, axes: Iterable[str]) -> int:
         """The number of shards over `axes`. An axis that the mesh lacks counts as 1."""
-        sizes = dict(self.mesh)
-        return math.prod(sizes.get(axis, 1) for axis in axes)
+        return math.prod([self._sizes.get(axis, 1) for axis in axes])
 
     def get_logical_rule_contents(self, name: str) -> MeshAxes:
         """The mesh axes that split a dimension called `name` when no other dimension competes."""
         return self.spec([name])[0]
 
     def splitting(self, axes: Iterable[str]) -> MeshAxes:
-        return tuple(axis for axis in axes if self.get_mesh_axes_size([axis]) > 1)
+        return tuple(axis for axis in axes if self._sizes.get(axis, 1) > 1)
 
     def winning_rules(self, logical: LogicalAxes) -> list[Rule | None]:
         """For each dimension, the first of its rules whose axes no earlier rule has taken in this tensor."""
         winners: list[Rule | None] = [None] * len(logical)
         taken: set[str] = set()
-        for rule in self.rules:
+        for rule in (rule for rule in self.rules if rule.name in logical):
             for dimension, name in enumerate(logical):
                 if name == rule.name and not winners[dimension] and taken.isdisjoint(self.splitting(rule.axes)):
                     winners[dimension] = rule
@@ -64,13 +64,15 @@ class Layout:
         return winners
 
     def spec(self, logical: LogicalAxes) -> Spec:
-        return tuple(self.splitting(rule.axes) if rule else () for rule in self.winning_rules(logical))
+        if (key := tuple(logical)) not in self._specs:
+            self._specs[key] = tuple(self.splitting(rule.axes) if rule else () for rule in self.winning_rules(key))
+        return self._specs[key]
 
     def without_axes(self, axes: MeshAxes) -> "Layout":
         return replace(self, rules=tuple(rule._replace(axes=without(rule.axes, axes)) for rule in self.rules))
 
     def inside_a_stage(self) -> "Layout":
-        return self.without_axes(self.stage_axes)
+        return self._inside
 
     def outside_the_pipeline(self) -> "Layout":
         """The stages would all repeat the work that is not pipelined, so they divide its batch.
@@ -78,6 +80,23 @@ class Layout:
         They come last, so that entering the pipeline is a plain gather. The rules keep their places, so that every
         other dimension gets the same axes as it does inside a stage.
         """
+        return self._outside
+
+    # The planner asks these of a thousand layouts, many times each.
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return dict(self.mesh)
+
+    @cached_property
+    def _specs(self) -> dict[tuple[str | None, ...], Spec]:
+        return {}
+
+    @cached_property
+    def _inside(self) -> "Layout":
+        return self.without_axes(self.stage_axes) if self.stage_axes else self
+
+    @cached_property
+    def _outside(self) -> "Layout":
         rules, stage = (*self.inside_a_stage().rules, *(Rule(name, (), -1) for name in BATCHES)), self.stage_axes
         return replace(
             self, rules=tuple(rule._replace(axes=rule.axes + stage * (rule.name in BATCHES)) for rule in rules)

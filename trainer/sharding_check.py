@@ -29,7 +29,7 @@ def check_sharding(plan: Plan, variables: dict[str, Any]) -> None:
                 f"Another dimension of {tensor.name} takes the stages' axis. Put the rule for layers first."
             )
     _check_replication(plan, weights)
-    _check_division(plan, tensors)
+    check_division(plan, tensors)
 
 
 def _near(word: str, choices: Iterable[str]) -> str | None:
@@ -65,7 +65,7 @@ def _check_spelling(plan: Plan, tensors: list[Tensor]) -> None:
                 )
 
 
-def _check_division(plan: Plan, tensors: list[Tensor]) -> None:
+def check_division(plan: Plan, tensors: list[Tensor]) -> None:
     layout, length = plan.layout, plan.config.train.seq_len
     for tensor in tensors:
         for size, name, axes in zip(tensor.shape, tensor.logical, tensor.spec, strict=True):

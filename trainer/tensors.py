@@ -1,10 +1,11 @@
 """How a plan shards each weight and main activation."""
 
+import math
 from typing import Any
 
 from llmtrain.models.sharding import LOGITS, Tensor, layer_activations
 from llmtrain.presets.layout import Layout
-from llmtrain.presets.rules import MeshAxes
+from llmtrain.presets.rules import MeshAxes, without
 from llmtrain.trainer.plan import Plan
 
 
@@ -36,6 +37,26 @@ def describe_activations(plan: Plan) -> list[Tensor]:
 
 def shard_shape(tensor: Tensor, layout: Layout) -> tuple[int, ...]:
     return tuple(size // layout.get_mesh_axes_size(axes) for size, axes in zip(tensor.shape, tensor.spec, strict=True))
+
+
+def replicated_tensors(plan: Plan, variables: dict[str, Any]) -> list[dict[str, Any]]:
+    """The weights and layers' activations of which several devices hold the same part, largest on a device first."""
+    layout, narrow = plan.layout, 2 if plan.config.train.dtype == "bfloat16" else 4
+    mesh = layout.splitting(dict(layout.mesh))
+    weights = [(tensor, 4, mesh) for tensor in describe_weights(plan, variables)]
+    # Each stage works on activations of its own.
+    activations = [(tensor, narrow, without(mesh, layout.stage_axes)) for tensor in describe_activations(plan)[:-1]]
+    found: list[dict[str, Any]] = [
+        {
+            "name": tensor.name,
+            "axes": axes,
+            "copies": layout.get_mesh_axes_size(axes),
+            "bytes_per_device": itemsize * math.prod(shard_shape(tensor, layout)),
+        }
+        for tensor, itemsize, among in weights + activations
+        if (axes := without(among, sum(tensor.spec, ())))
+    ]
+    return sorted(found, key=lambda each: -each["bytes_per_device"])
 
 
 def unused_rules(plan: Plan, tensors: list[Tensor]) -> list[tuple[str, MeshAxes]]:

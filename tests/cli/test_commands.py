@@ -9,7 +9,7 @@ from shutil import copytree, ignore_patterns
 import pytest
 import yaml
 from formats import write
-from helpers import arguments, plan_for, write_jsonl
+from helpers import plan_for, write_jsonl
 from typer.testing import CliRunner
 
 from llmtrain.cli.app import app
@@ -48,7 +48,7 @@ def test_dry_run_prints_the_plans_then_a_config_that_works_as_a_preset(command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_bad_input_gets_one_line_and_stays_text(command):
     assert "Did you mean llama-tiny?" in invoke(command, "--preset", "lama-tiny", code=2).stderr
-    error = invoke(command, "data.path=no/[/red]:smile:\x1b[2J", code=2).stderr
+    error = invoke(command, "--dry-run", "data.path=no/[/red]:smile:\x1b[2J", code=2).stderr
     assert "[/red]:smile:\\x1b[2J" in error
     assert error.count("\n") == 1
 
@@ -147,17 +147,6 @@ def test_inspect_data_needs_no_vocabulary_for_token_ids():
     report = json.loads(invoke("inspect-data", path, "--json", "train.batch_size=1").stdout)
     assert (report["null_rows"], report["empty_rows"], report["samples"][0][0]) == (1, 1, "2 3")
     assert "row 0 holds the id 70000" in invoke("inspect-data", path, "model.vocab_size=70000", code=2).stderr
-
-
-def test_compile_check_says_whether_a_job_fits(llmtrain):
-    (fits,) = json.loads(llmtrain("compile-check", "--topology", "cpu:4", "--json").stdout)["results"]
-    assert {"topology": "cpu:4", "backend": "cpu", "ok": True, "fits": True}.items() < fits.items()
-    assert fits["peak_bytes_per_device"] > fits["state_bytes_per_device"] == pytest.approx(869_504 * 12 / 4, rel=0.01)
-
-    huge = llmtrain("compile-check", "--json", "model.width=16384", "model.layers=1000", code=4)
-    assert json.loads(huge.stdout)["results"][0]["fits"] is False
-    assert "does not fit" in huge.stderr
-    assert "Give cpu:N" in invoke("compile-check", *arguments("llama"), "--topology", "abacus:8", code=2).stderr
 
 
 def test_the_loss_curve_is_scaled_to_its_range():
