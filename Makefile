@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 FOLDERS := cli trainer models data presets
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint install clean
+.PHONY: demo test lint oracle install clean
 
 demo: install
 	$(BIN)/llmtrain train
@@ -31,6 +31,14 @@ $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
 	mkdir -p $(VENV)/typing/llmtrain
 	for folder in $(FOLDERS); do ln -sfn ../../../$$folder $(VENV)/typing/llmtrain/$$folder; done
+	touch $@
+
+# The tests that compare with transformers run once this exists. It needs an older tokenizers, so it lives apart.
+oracle: $(VENV)/oracle/.installed
+
+$(VENV)/oracle/.installed: Makefile
+	$(PYTHON) -m venv $(VENV)/oracle
+	$(VENV)/oracle/bin/python -m pip install --quiet torch==2.13.0 transformers==5.27.1
 	touch $@
 
 clean:

@@ -5,6 +5,7 @@ import typer
 from llmtrain.cli.compile_check import compile_check
 from llmtrain.cli.inspect_data import inspect_data
 from llmtrain.cli.output import short_errors
+from llmtrain.cli.saved_model import evaluate, export, generate
 from llmtrain.cli.shard_plan import shard_plan
 from llmtrain.cli.train import train
 from llmtrain.presets.preset_file import shipped_presets
@@ -23,3 +24,5 @@ app = typer.Typer(
 )
 for command in (train, shard_plan, inspect_data, compile_check):
     app.command(epilog=PRESETS)(short_errors()(command))
+for name, function in (("eval", evaluate), ("generate", generate), ("export", export)):
+    app.command(name)(short_errors()(function))

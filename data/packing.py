@@ -1,5 +1,6 @@
 """The layout of a batch, and how documents are written into its rows."""
 
+from bisect import bisect_right, insort
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -10,6 +11,10 @@ from llmtrain.data.corpus import Corpus
 from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import Config
+
+WAITING_PIECES = 4096
+
+Pieces = list[np.ndarray]
 
 
 class Batch(NamedTuple):
@@ -37,36 +42,61 @@ def pack(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
     return batch
 
 
-def _documents_in_order(corpus: Corpus, tokenizer: Tokenizer, vocab_size: int | None) -> Iterator[np.ndarray]:
-    rows = corpus.sources[0].in_order()
+def _pieces_in_order(corpus: Corpus, tokenizer: Tokenizer, config: Config) -> Iterator[np.ndarray]:
+    """A document is cut at multiples of `seq_len` from its own start, never to fill a row.
+
+    The context of each token, and so the loss, is then the same for any batch size and number of hosts.
+    """
+    rows, length = corpus.sources[0].in_order(), config.train.seq_len
     while chunk := list(islice(rows, 64)):
-        yield from tokenizer.documents(chunk, vocab_size, corpus.holds_ids)
+        for document in tokenizer.documents(chunk, config.model.vocab_size, corpus.holds_ids):
+            yield from (document[start : start + length + 1] for start in range(0, len(document) - 1, length))
+
+
+def _fill_in_order(pieces: Iterator[np.ndarray], length: int) -> Iterator[Pieces]:
+    row: Pieces = []
+    free = length
+    for piece in pieces:
+        if len(piece) - 1 > free:
+            yield row
+            row, free = [], length
+        row.append(piece)
+        free -= len(piece) - 1
+    if row:
+        yield row
+
+
+def _fill_tightly(pieces: Iterator[np.ndarray], length: int) -> Iterator[Pieces]:
+    """Each row takes the longest of the waiting pieces that fit, which leaves next to no padding."""
+    waiting: Pieces = []
+    while True:
+        for piece in islice(pieces, WAITING_PIECES - len(waiting)):
+            insort(waiting, piece, key=len)
+        if not waiting:
+            return
+        row, free = [], length
+        while fitting := bisect_right(waiting, free + 1, key=len):
+            row.append(waiting.pop(fitting - 1))
+            free -= len(row[-1]) - 1
+        yield row
+
+
+def _in_batches(rows: Iterator[Pieces], corpus: Corpus, config: Config, host_rows: Sequence[int]) -> Iterator[Batch]:
+    size = config.train.rows
+    if not (batch := list(islice(rows, size))):
+        raise UserError(f"No row of {corpus.files[0].name} has two tokens, so there is nothing to validate on.")
+    while batch:
+        yield pack([batch[row] if row < len(batch) else [] for row in host_rows], config.train.seq_len)
+        batch = list(islice(rows, size))
 
 
 def validation_batches(corpus: Corpus, tokenizer: Tokenizer, config: Config, host_rows: Sequence[int]) -> list[Batch]:
-    """This host's rows of the batches that hold the corpus's first `eval_sequences` sequences.
+    """This host's rows of the batches that hold the corpus's first `eval_sequences` sequences."""
+    rows = _fill_in_order(_pieces_in_order(corpus, tokenizer, config), config.train.seq_len)
+    return list(_in_batches(islice(rows, config.train.eval_sequences), corpus, config, host_rows))
 
-    A document is cut at multiples of `seq_len` from its own start, never to fill a row. The context of each token,
-    and so the loss, is then the same for any batch size and number of hosts.
-    """
-    train = config.train
-    length, batch_size = train.seq_len, train.rows
 
-    def fill_rows() -> Iterator[list[np.ndarray]]:
-        row: list[np.ndarray] = []
-        free = length
-        for document in _documents_in_order(corpus, tokenizer, config.model.vocab_size):
-            for start in range(0, len(document) - 1, length):
-                piece = document[start : start + length + 1]
-                if len(piece) - 1 > free:
-                    yield row
-                    row, free = [], length
-                row.append(piece)
-                free -= len(piece) - 1
-        yield row
-
-    rows = list(islice(fill_rows(), train.eval_sequences))
-    if not any(rows):
-        raise UserError(f"No row of {corpus.files[0].name} has two tokens, so there is nothing to validate on.")
-    rows += [[]] * (-len(rows) % batch_size)
-    return [pack([rows[first + row] for row in host_rows], length) for first in range(0, len(rows), batch_size)]
+def all_batches(corpus: Corpus, tokenizer: Tokenizer, config: Config, host_rows: Sequence[int]) -> Iterator[Batch]:
+    """This host's rows of batches that hold every token of the corpus once."""
+    rows = _fill_tightly(_pieces_in_order(corpus, tokenizer, config), config.train.seq_len)
+    return _in_batches(rows, corpus, config, host_rows)

@@ -1,17 +1,20 @@
 """Text to token ids, with each document marked once at its start and once at its end."""
 
-import json
+import codecs
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from llmtrain.data.readers.base import Row
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import HubError, ModelFiles, json_bytes
 from llmtrain.presets.paths import local_path
+
+BESIDE_A_TOKENIZER = ("special_tokens_map.json", "chat_template.jinja", "generation_config.json", "config.json")
 
 
 class Tokenizer(ABC):
@@ -20,6 +23,23 @@ class Tokenizer(ABC):
     eos: int
     fingerprint: str
     marks_ids = True
+
+    @cached_property
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """The tokenizer as the files of a Hugging Face model."""
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids that end generation."""
+        return [self.eos]
+
+    def prompt(self, text: str) -> list[int]:
+        return [self.bos, *self.encode([text])[0].tolist()]
+
+    @abstractmethod
+    def stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
+        """The text of `ids` as they arrive, in whole characters."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
@@ -70,24 +90,54 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         return " ".join(map(str, ids)) if foreign else bytes(ids[ids < 256].tolist()).decode(errors="replace")
 
+    def stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
+        return codecs.iterdecode((bytes([each]) for each in ids if each < 256), "utf-8", errors="replace")
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """A byte-level BPE without merges. That format spells the bytes that do not print as the letters from U+100."""
+        unprintable = [*range(33), *range(127, 161), 173]
+        vocabulary = {chr(256 + unprintable.index(byte) if byte in unprintable else byte): byte for byte in range(256)}
+        marks = {"<|bos|>": self.bos, "<|eos|>": self.eos}
+        flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        first = [{"SpecialToken": {"id": "<|bos|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        tokenizer = {
+            "version": "1.0",
+            "added_tokens": [{"id": number, "content": mark, **flags} for mark, number in marks.items()],
+            "pre_tokenizer": as_bytes,
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": first,
+                "pair": [*first, {"Sequence": {"id": "B", "type_id": 0}}],
+                "special_tokens": {"<|bos|>": {"id": "<|bos|>", "ids": [self.bos], "tokens": ["<|bos|>"]}},
+            },
+            "decoder": as_bytes,
+            "model": {"type": "BPE", "vocab": vocabulary | marks, "merges": []},
+        }
+        named = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
+        return {"tokenizer.json": json_bytes(tokenizer), "tokenizer_config.json": json_bytes(named)}
+
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`name` is a model on the hub, a folder that holds tokenizer.json, or that file."""
+    """`source` is a model on the hub, a folder that holds tokenizer.json, or that file."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, source: ModelFiles) -> None:
         import tokenizers
 
-        self.name = name = str(local_path(name))
-        path = Path(name) if Path(name).is_file() else self._fetch("tokenizer.json")
+        self.source, self.name = source, source.name
+        is_file = "://" not in self.name and local_path(self.name).is_file()
+        path = local_path(self.name) if is_file else source.path("tokenizer.json")
         if path is None:
-            raise UserError(f"data.tokenizer: {name} has no tokenizer.json. Save one there with save_pretrained.")
+            raise UserError(f"data.tokenizer: {self.name} has no tokenizer.json. Save one there with save_pretrained.")
+        self.content = path.read_bytes()
         try:
-            self.backend = tokenizers.Tokenizer.from_file(str(path)).compile()
+            self.backend = tokenizers.Tokenizer.from_str(self.content.decode("utf-8-sig")).compile()
         except Exception as error:  # the library raises plain Exception
             raise UserError(f"data.tokenizer: {path} is not a tokenizer.json file: {error}") from None
         self.vocab_size = max(self.backend.get_vocab().values()) + 1
         self.bos, self.eos = self._find_marks()
-        self.fingerprint = f"checksum {zlib.crc32(path.read_bytes()):08x}, bos {self.bos}, eos {self.eos}"
+        self.fingerprint = f"checksum {zlib.crc32(self.content):08x}, bos {self.bos}, eos {self.eos}"
 
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
         # A tokenizer.json may ask for truncation or padding; either would corrupt packed documents.
@@ -97,11 +147,38 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         return self.backend.decode(ids.tolist())
 
+    def prompt(self, text: str) -> list[int]:
+        """As in transformers, it starts with a mark only if the tokenizer adds one. It never gets an end mark."""
+        plain = self.encode([text])[0].tolist()
+        adds_bos = self.backend.encode_batch(["a"], padding=None, truncation=None)[0].ids[:1] == [self.bos]
+        return [self.bos, *plain] if not plain or (adds_bos and plain[0] != self.bos) else plain
+
+    def stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
+        return filter(None, map(self.backend.decode_stream(prompt).step, ids))
+
+    @property
+    def stops(self) -> list[int]:
+        listed = None
+        with suppress(HubError):
+            listed = self.source.read_json("generation_config.json").get("eos_token_id")
+        listed = listed if isinstance(listed, list) else [listed]
+        return list(dict.fromkeys([self.eos, *(each for each in listed if isinstance(each, int))]))
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        named = {"eos_token": self.backend.id_to_token(self.eos)} | self.source.read_json("tokenizer_config.json")
+        files = {"tokenizer.json": self.content, "tokenizer_config.json": json_bytes(named)}
+        for filename in BESIDE_A_TOKENIZER:
+            with suppress(HubError):  # offline, the cache may hold only what tokenizing needs
+                if path := self.source.path(filename):
+                    files[filename] = path.read_bytes()
+        return files
+
     def _find_marks(self) -> tuple[int, int]:
         """Named in tokenizer_config.json, else added by the tokenizer itself, else numbered in config.json."""
         plain = list(self.encode(["a"])[0])
         added = self.backend.encode_batch(["a"], padding=None, truncation=None)[0].ids
-        named = self._read_json("tokenizer_config.json")
+        named = self.source.read_json("tokenizer_config.json")
 
         def find(mark: str, end: int) -> int | None:
             token = named.get(f"{mark}_token")
@@ -109,7 +186,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 return self.backend.token_to_id(token)
             if added and added[end] not in plain:
                 return added[end]
-            number = self._read_json("config.json").get(f"{mark}_token_id")
+            number = self.source.read_json("config.json").get(f"{mark}_token_id")
             return number[0] if isinstance(number, list) else number
 
         bos, eos = find("bos", 0), find("eos", -1)
@@ -120,39 +197,6 @@ class HuggingFaceTokenizer(Tokenizer):
             )
         return eos if bos is None else bos, eos
 
-    def _read_json(self, filename: str) -> dict[str, Any]:
-        path = self._fetch(filename)
-        try:
-            return dict(json.loads(path.read_bytes())) if path else {}
-        except (ValueError, TypeError) as error:
-            raise UserError(f"data.tokenizer: {path} is not a JSON object: {error}") from None
-
-    def _fetch(self, filename: str) -> Path | None:
-        local = Path(self.name)
-        if local.exists():
-            path = (local if local.is_dir() else local.parent) / filename
-            return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, filename))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            if filename != "tokenizer.json" and _known_to_be_absent(self.name, filename):
-                return None
-            raise UserError(
-                f"data.tokenizer: {self.name} is not 'bytes' or a path, and the Hugging Face hub did not give it "
-                f"({type(error).__name__}). Check the name and the connection; a gated model needs HF_TOKEN."
-            ) from None
-
-
-def _known_to_be_absent(model: str, filename: str) -> bool:
-    """Whether an earlier download found that the model lacks this file, which matters when offline."""
-    from huggingface_hub import try_to_load_from_cache
-
-    return not isinstance(try_to_load_from_cache(model, filename), str | None)
-
 
 def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(ModelFiles(name))

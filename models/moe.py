@@ -1,5 +1,7 @@
 """The mixture-of-experts layer. It uses only logical names of its own, so it can be sharded apart from the rest."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
@@ -28,9 +30,10 @@ class MixtureOfExperts(nnx.Module):
         experts, gates, stats = self.router(x, real, compute)
         axes = expert_axes(compute.layout)
         local = compute.kernels.experts
+        exchanged = partial(exchanged_experts, local, axes.experts, swap=compute.kernels.swap)
 
         def kernel(*operands: Array) -> Array:
-            out = exchanged_experts(local, axes.experts, *operands) if axes.experts else local(*operands)
+            out = exchanged(*operands) if axes.experts else local(*operands)
             return compute.sum_over(out, axes.hidden)
 
         def without_exchange(x: Array, experts: Array, gates: Array, gate_up: Array, down: Array) -> Array:

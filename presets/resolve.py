@@ -15,19 +15,24 @@ from llmtrain.presets.schema import Config
 DEFAULT_MODEL, DEFAULT_MESH = "llama-tiny", "default"
 
 
-def merge_settings(presets: Sequence[str], overrides: Sequence[str], stored: Settings | None = None) -> Settings:
-    """Later layers win: defaults, then a resumed run's `stored` settings, the presets and the overrides."""
+def merge_settings(
+    presets: Sequence[str], overrides: Sequence[str], stored: Settings | None = None, base_model: Settings | None = None
+) -> Settings:
+    """Later layers win: defaults, then a resumed run's `stored` settings, the presets and the overrides.
+
+    A preset that describes a whole model starts from `base_model`, if the weights come with one.
+    """
     try:
         files = [load_preset(name) for name in presets]
         default_model = [DEFAULT_MODEL, *(file.pop("default_model") for file in files if "default_model" in file)][-1]
         merged = OmegaConf.create(Config().model_dump(mode="json"))
         for layer in (
             load_preset(DEFAULT_MESH),
-            load_preset(str(default_model or DEFAULT_MODEL), "models"),
+            {} if base_model else load_preset(str(default_model or DEFAULT_MODEL), "models"),
             stored or {},
             *files,
         ):
-            _apply(merged, layer)
+            _apply(merged, layer, base_model=base_model)
         # A rule file comes first, so that it never undoes another override.
         for override in sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule=")):
             _apply(merged, _parse_override(override), from_file=False)
@@ -44,11 +49,11 @@ def default_rules() -> tuple[tuple[str, tuple[str, ...]], ...]:
     return tuple((name, tuple(axes)) for name, axes in load_preset(DEFAULT_MESH)["logical_axis_rules"])
 
 
-def _apply(merged: DictConfig, layer: Settings, from_file: bool = True) -> None:
+def _apply(merged: DictConfig, layer: Settings, from_file: bool = True, base_model: Settings | None = None) -> None:
     if rule_file := layer.get("custom_mesh_and_rule"):
         _apply(merged, load_rule_file(str(rule_file)))
     if from_file and isinstance(layer.get("model"), dict) and "name" in layer["model"]:
-        merged.model = Config().model.model_dump()  # a whole model: nothing of the previous one stays
+        merged.model = base_model or Config().model.model_dump()  # a whole model: nothing of the previous one stays
     if from_file and isinstance(axes := layer.get("mesh_axes"), list):
         for section in ("parallelism", "dcn_parallelism"):  # a new mesh: earlier sizes stay for the axes it has too
             merged[section] = {axis: size for axis, size in flatten(merged[section]) if axis in axes}

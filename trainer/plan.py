@@ -8,22 +8,26 @@ from typing import Any
 
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.datasets import open_datasets
-from llmtrain.data.tokenizer import Tokenizer, load_tokenizer
+from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.models.huggingface.config import differences, read_model_config
 from llmtrain.models.schedule import Schedule, plan_schedule
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import model_location
 from llmtrain.presets.layout import Layout, resolve_layout
 from llmtrain.presets.paths import local_path
-from llmtrain.presets.preset_file import RULE_FILE_KEYS
+from llmtrain.presets.preset_file import RULE_FILE_KEYS, Settings
 from llmtrain.presets.resolve import flatten, merge_settings
-from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
+from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import batch_shards, fit_batch
 from llmtrain.trainer.run_folder import Record, RunFolder
+from llmtrain.trainer.saved_tokenizer import tokenizer_for
 
 FEW_ROWS_A_LANE = 1000  # below this, the lanes' token counts differ enough to show as padding
 
 # These belong to a launch, not to a run: a resumed run does not inherit them.
 LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
+LAUNCH_RUN_KEYS = ("dir", "compile_cache", "profile_at")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,11 @@ class Plan:
     notes: tuple[str, ...]
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
 
+    @property
+    def has_foreign_ids(self) -> bool:
+        """Whether the training data is ids that the tokenizer knows nothing of."""
+        return bool(self.corpus and self.corpus.holds_ids and not self.tokenizer.marks_ids)
+
     def record(self) -> Record:
         return Record(self.config.model_dump(mode="json"), list(self.derived), self._identity())
 
@@ -45,7 +54,8 @@ class Plan:
         """What must stay the same for a checkpoint's weights and data position to keep their meaning."""
         config = self.config
         return {
-            "model": config.model.model_dump(mode="json", exclude={"name"}),
+            "model": config.model.model_dump(mode="json", exclude={"name", "max_length"}),
+            "optimizer.name": config.optimizer.name,
             "run.seed": config.run.seed,
             "train.batch_size": config.train.batch_size,
             "train.seq_len": config.train.seq_len,
@@ -56,24 +66,51 @@ class Plan:
         }
 
 
+def inherited(record: Record) -> Settings:
+    stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
+    return stored | {"run": {key: value for key, value in stored.get("run", {}).items() if key not in LAUNCH_RUN_KEYS}}
+
+
 def resolve_config(presets: Sequence[str], overrides: Sequence[str]) -> Config:
-    """If run.dir holds a run, its settings replace the defaults."""
+    """If run.dir holds a run, its settings replace the defaults. So do the shape and tokenizer of model.init_from."""
     settings = merge_settings(presets, overrides)
     run_dir = validate({"run": settings["run"]}).run.dir
+    stored: Settings = {}
+    trained = False
     if run_dir and (record := (folder := RunFolder(run_dir)).read_record()):
-        stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
-        if not folder.has_trained():  # anything may still change, so derive afresh
+        stored = inherited(record)
+        if not (trained := folder.has_trained()):  # anything may still change, so derive afresh
             stored |= dict.fromkeys(record.derived)
         settings = merge_settings(presets, overrides, stored)
-    return validate(settings)
+    given, before = dict(flatten(settings)), dict(flatten(stored))
+    if not isinstance(source := given.get("model.init_from"), str) or not source:
+        return validate(settings)
+
+    source = model_location(source, before.get("model.init_from"))
+    same = source == before.get("model.init_from")
+    # A run that has trained has all that it needs of its source, which may be gone.
+    model = validate({"model": stored["model"]}).model if same and trained else read_model_config(source)
+    if not same:
+        stored |= {"model": model.model_dump(), "data": stored.get("data", {}) | {"tokenizer": source}}
+    return resolve_around(model, source, presets, [*overrides, f"model.init_from={source}"], stored)
+
+
+def resolve_around(
+    model: ModelConfig, source: str, presets: Sequence[str], overrides: Sequence[str], stored: Settings
+) -> Config:
+    """For a `model` whose weights exist. RoPE may change, as when a context is extended; the shape may not."""
+    config = validate(merge_settings(presets, overrides, stored, model.model_dump()))
+    if changes := differences(config.model, model, but="rope"):
+        raise UserError(f"The weights of {source} cannot have {changes[0]}. Leave out that setting or model preset.")
+    return config
 
 
 def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
     if devices % hosts:
         raise UserError(f"{devices} devices do not divide among {hosts} hosts. Give --devices a multiple of {hosts}.")
     layout = resolve_layout(config, devices)
-    tokenizer = load_tokenizer(config.data.tokenizer)
-    data = _with_absolute_paths(config.data)
+    name, tokenizer = tokenizer_for(config)
+    data = _with_absolute_paths(config.data).model_copy(update={"tokenizer": name})
     corpus, validation, notes = open_datasets(data)
     _check_vocabulary(config, tokenizer, [each for each in (corpus, validation) if each])
     given = config.model_copy(update={"data": data})
@@ -108,7 +145,8 @@ def _with_derived_values(config: Config, tokenizer: Tokenizer, batch_size: int) 
     if model["vocab_size"] is None:
         model["vocab_size"] = -(-tokenizer.vocab_size // 64) * 64  # whole tiles, and room to shard
     if optimizer["learning_rate"] is None:
-        optimizer["learning_rate"] = float(f"{3e-3 * (128 / model['width']) ** (2 / 3):.2g}")
+        at_width_128 = 3e-4 if model["init_from"] else 3e-3  # the rate for random weights would undo trained ones
+        optimizer["learning_rate"] = float(f"{at_width_128 * (128 / model['width']) ** (2 / 3):.2g}")
     if optimizer["warmup_steps"] is None:
         optimizer["warmup_steps"] = min(config.train.steps // 10, 2000)
     return validate(settings)
@@ -142,6 +180,4 @@ def _with_absolute_paths(data: DataConfig) -> DataConfig:
         for key in ("path", "eval_path")
         if (paths := getattr(data, key))
     }
-    if data.tokenizer != "bytes" and local_path(data.tokenizer).exists():
-        changes["tokenizer"] = absolute(data.tokenizer)
     return data.model_copy(update=changes)

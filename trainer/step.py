@@ -1,6 +1,6 @@
 """The training state, and the programs that create, update and evaluate it on a mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from llmtrain.data.packing import Batch, pack
 from llmtrain.models.decoder import Decoder
+from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.router import RouterStats, rebalance
 from llmtrain.models.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
@@ -78,7 +79,15 @@ class Trainer:
         return Batch(*(jax.make_array_from_process_local_data(self.batch_sharding, rows, shape) for rows in batch))
 
     def new_state(self) -> TrainState:
-        return self.from_stored(jax.jit(self._new_state, out_shardings=_shardings(self.stored_state))())
+        """Random weights, or those of model.init_from."""
+        stored, model = self.stored_state, self.config.model
+        if not model.init_from:
+            return self.from_stored(jax.jit(self._new_state, out_shardings=_shardings(stored))())
+        reader = Reader(model.init_from, model, self.variables)
+        weights = reader.read(stored.params), reader.read(stored.router)
+        return self.from_stored(
+            jax.jit(self._state_of, out_shardings=_shardings(stored), donate_argnums=(0, 1))(*weights)
+        )
 
     def trace_step(self) -> jax.stages.Traced:
         """(state, batch) to (state, metrics). Traced from shapes, so nothing is allocated."""
@@ -91,10 +100,19 @@ class Trainer:
         return self.trace_step().lower().compile(compiler_options(self.compute))
 
     def validation_loss(self, state: TrainState, batches: Sequence[Batch]) -> float:
-        # One at a time: independent programs with collectives can starve each other of threads on simulated devices.
-        sums = [jax.device_get(self._evaluate(state.params, state.router, self.place(batch))) for batch in batches]
-        losses, tokens = zip(*sums, strict=True)
-        return sum(map(float, losses)) / sum(map(int, tokens))
+        *_, (loss, tokens) = self.running_loss(state.params, state.router, batches)
+        return loss / tokens
+
+    def running_loss(self, params: Arrays, router: Arrays, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
+        """The loss and the real tokens, summed up to each batch. The next is prepared while one runs."""
+        loss, tokens = 0.0, 0
+        placed = map(self.place, batches)
+        batch = next(placed, None)
+        while batch is not None:
+            sums, batch = self._evaluate(params, router, batch), next(placed, None)
+            # One at a time: independent programs with collectives can starve each other on simulated devices.
+            loss, tokens = loss + float(sums[0]), tokens + int(sums[1])
+            yield loss, tokens
 
     def gradients(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Arrays, Array, RouterStats | None]:
         """The gradient of the mean over the batch's real tokens, with the summed loss and router statistics."""
@@ -121,6 +139,9 @@ class Trainer:
             {name: initial_value(name, variable, key) for name, variable in named_variables(self.model, kind).items()}
             for kind in (nnx.Param, RouterBias)
         )
+        return self._state_of(params, router)
+
+    def _state_of(self, params: Arrays, router: Arrays) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), params, router, self._optimizer(0.0).init(params))
 
     def _sums(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, RouterStats | None]:

@@ -4,6 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import plan_for
+from hypothesis import given
+from hypothesis import strategies as st
 
 from llmtrain.data.readers.base import Row
 from llmtrain.data.tokenizer import load_tokenizer
@@ -97,3 +99,22 @@ def test_a_hub_name_loads_from_the_cache_when_offline(llmtrain, tmp_path):
     result = llmtrain("inspect-data", "a.txt", "--json", "data.tokenizer=some/model", HF_HUB_CACHE="hub")
     assert json.loads(result.stdout)["estimated_tokens"] == 4
     assert "Check the name" in llmtrain("shard-plan", "data.tokenizer=some/other", code=2, HF_HUB_CACHE="hub").stderr
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"), [("A", [0, 1]), ("<s> A", [2, 0, 1]), ("<s> A </s>", [2, 0, 1]), ("A </s>", [0, 1])]
+)
+def test_a_prompt_starts_as_the_tokenizer_starts_it_and_stays_open(template, expected):
+    marks = {"bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = load_tokenizer(write_tokenizer("tokenizer", template, tokenizer_config=marks))
+    assert [tokenizer.prompt(text) for text in ("a b", "<s> a b", "")] == [expected, [2, 0, 1], [2]]
+
+
+@given(st.text())
+def test_the_byte_tokenizers_files_encode_and_stream_like_it(tmp_path_factory, text):
+    own, folder = load_tokenizer("bytes"), tmp_path_factory.mktemp("bytes")
+    for name, content in own.files.items():
+        (folder / name).write_bytes(content)
+    for tokenizer in (own, load_tokenizer(str(folder))):
+        assert tokenizer.prompt(text) == [256, *text.encode()] and tokenizer.stops == [257]
+        assert "".join(tokenizer.stream([256], text.encode() + b".")) == text + "."

@@ -93,8 +93,8 @@ def attention_layer(x, w, positions, config):
 
 def moe_layer(x, w, real, moe):
     """The output, each expert's load, and equations 17 to 20 of the DeepSeek-V3 report weighted by tokens."""
-    scores = jax.nn.sigmoid(x @ w["mlp.router.weight"])
-    experts = choose_experts(scores + w["mlp.router.bias"], moe)
+    scores = getattr(jax.nn, moe.scoring)(x @ w["mlp.router.weight"])
+    experts = choose_experts(scores + w.get("mlp.router.bias", 0), moe)
     gates = jnp.take_along_axis(scores, experts, -1)
     out = routed_experts(
         x, experts, gates / gates.sum(-1, keepdims=True) * moe.routed_scale, w["mlp.gate_up"], w["mlp.down"]

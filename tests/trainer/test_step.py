@@ -37,6 +37,7 @@ def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance
         ("deepseek", 1, ""),
         ("deepseek", 1, "model.moe.dense_layers=0 model.moe.shared_experts=0 model.mla=null model.moe.top_groups=4"),
         ("deepseek", 4, "train.remat=full train.grad_accum=2"),
+        ("deepseek", 4, "model.mla=null model.moe.scoring=softmax parallelism.expert=2"),
     ],
 )
 def test_loss_and_gradients_match_the_naive_model(family, devices, overrides, monkeypatch):

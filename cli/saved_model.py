@@ -1,0 +1,172 @@
+"""llmtrain eval, generate and export"""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from llmtrain.cli.options import Devices, Json, Overrides, Presets
+from llmtrain.cli.output import make_console, plural, printable, say
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.layout import fewest_devices
+from llmtrain.presets.paths import local_path
+from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.saved_model import SavedModel
+
+if TYPE_CHECKING:
+    from llmtrain.trainer.step import Trainer
+
+MAX_TOKENS = 1 << 20
+FOREIGN_IDS = (
+    "The run trained on token ids and names no tokenizer. Give the one that made them, as data.tokenizer=NAME."
+)
+
+Source = Annotated[
+    str, typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, or a Hugging Face model's name or folder.")
+]
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def evaluate(
+    source: Source, overrides: Overrides = None, presets: Presets = None, devices: Devices = None, as_json: Json = False
+) -> None:
+    """Measure the loss and perplexity over every token of data.eval_path."""
+    saved = SavedModel.open(source, presets or (), overrides or ())
+    trainer = _start(saved, saved.eval_plan, devices)
+
+    from llmtrain.trainer.inference import running_loss
+
+    console, corpus, train = make_console(stderr=True), trainer.plan.validation, trainer.config.train
+    assert corpus
+    files = corpus.files[0].name if len(corpus.files) == 1 else plural(len(corpus.files), "file")
+    say(
+        console,
+        f"Data: {plural(corpus.rows, 'row')} of {files}, in pieces of up to {train.seq_len:,} tokens, in {train.dtype}",
+    )
+    with console.status("Reading the weights") as status:
+        for total, tokens in running_loss(saved, trainer):
+            status.update(f"{tokens:,} tokens, loss {total / tokens:.4f}")
+    if not math.isfinite(loss := total / tokens):
+        raise UserError(f"The loss is {loss}, so the weights of {source} are damaged or have diverged.")
+    perplexity = math.exp(min(loss, 700))  # the largest power that a float holds
+    if as_json:
+        report = {"loss": loss, "perplexity": perplexity, "tokens": tokens, "rows": corpus.rows}
+        print(json.dumps(report | {"seq_len": train.seq_len, "dtype": train.dtype}))
+    else:
+        say(make_console(), f"Loss {loss:.4f}, perplexity {perplexity:,.2f}, over {plural(tokens, 'token')}")
+
+
+def generate(
+    source: Source,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
+    overrides: Overrides = None,
+    max_tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="The most tokens to add.")] = 128,
+    temperature: Annotated[float | None, typer.Option(min=0, help="Sample, at this temperature.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Sample from this share of probability.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds the sampling.")] = 0,
+    presets: Presets = None,
+    devices: Devices = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a text, with the likeliest token each time unless asked to sample."""
+    if not math.isfinite((temperature or 0) + (top_p or 0)) or top_p == 0:
+        raise UserError("--temperature must be a finite number, and --top-p one above 0.")
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise UserError("--prompt is not UTF-8 text. Convert it, or set a UTF-8 locale.")
+    saved = SavedModel.open(source, presets or (), overrides or ())
+    trainer = _start(saved, saved.plan, devices)
+    if trainer.plan.has_foreign_ids:
+        raise UserError(FOREIGN_IDS)
+
+    from llmtrain.models.generation import Sampling
+    from llmtrain.trainer.inference import make_generator
+
+    console, tokenizer = make_console(stderr=True), trainer.plan.tokenizer
+    given, stops = tokenizer.prompt(prompt), tokenizer.stops
+    if (longest := trainer.config.model.max_length) and len(given) + max_tokens > longest:
+        say(console, f"The text may pass the {longest:,} tokens that the model is meant for.", "yellow")
+    sampling = Sampling(float(bool(top_k or top_p)) if temperature is None else temperature, top_k, top_p, seed)
+    generator = make_generator(saved, trainer)
+    tokens: list[int] = []
+    times: list[float] = []
+
+    def until_the_end() -> Iterator[int]:
+        for token in generator.generate(given, max_tokens, sampling, tokenizer.vocab_size):
+            tokens.append(token)
+            times.append(time.perf_counter())
+            if token in stops:
+                return
+            yield token
+
+    parts = tokenizer.stream(given, until_the_end())
+    text = "".join(parts if as_json else _shown(prompt, parts))
+    rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+    if as_json:
+        report = {"text": text, "tokens": tokens, "prompt_tokens": given, "ended": tokens[-1] in stops}
+        print(json.dumps(report | {"tokens_per_second": rate}))
+    else:
+        limit = "" if tokens[-1] in stops else "; stopped by --max-tokens"
+        say(console, plural(len(tokens), "token") + (f", {rate:,.1f} a second" if rate else "") + limit, "dim")
+
+
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    dtype: Annotated[Precision, typer.Option(help="The precision to write.")] = Precision.float32,
+) -> None:
+    """Write a run's newest checkpoint as a Hugging Face model, for transformers and vLLM."""
+    if not RunFolder(run).record.exists():
+        raise UserError(f"{run} has no run.json. Give the folder that train named as the run folder.")
+    saved, target = SavedModel.open(run, overrides=overrides or ()), local_path(to)
+    plan = saved.plan(devices=1)
+
+    from llmtrain.trainer.devices import simulate_devices
+    from llmtrain.trainer.export import export_model
+
+    simulate_devices(1)  # it takes no accelerator, so it can run beside the training
+    console = make_console()
+    with console.status("Writing the weights"):
+        size = export_model(saved, plan, target, dtype.value)
+    say(console, f"Wrote {size / 1e6:,.1f} MB of {dtype.value} weights from step {saved.step:,} to {target}", "green")
+    if plan.has_foreign_ids:
+        say(console, f"No tokenizer was written. {FOREIGN_IDS}", "yellow")
+
+
+def _start(saved: SavedModel, make_plan: Callable[[int], Plan], devices: int | None) -> "Trainer":
+    from llmtrain.trainer.devices import local_devices, simulate_devices
+    from llmtrain.trainer.step import Trainer
+
+    if devices:
+        simulate_devices(devices)
+    count, kind = local_devices(devices or fewest_devices(saved.config))
+    plan = make_plan(count)
+    model, mesh = plan.config.model, " ".join(f"{axis}={size}" for axis, size in plan.layout.mesh if size > 1)
+    step = f" at step {saved.step:,}" if saved.step else ""
+    place = plural(count, f"{kind} device") + (f" ({mesh})" if mesh else "")
+    say(make_console(stderr=True), f"Model: {model.name}{step}, on {place}")
+    return Trainer(plan)
+
+
+def _shown(prompt: str, parts: Iterator[str]) -> Iterator[str]:
+    def write(text: str) -> None:
+        safe = "\t".join(map(printable, text.split("\t"))) if sys.stdout.isatty() else text
+        print(safe, end="", flush=True)
+
+    write(prompt)
+    for part in parts:
+        write(part)
+        yield part
+    print()

@@ -1,0 +1,174 @@
+"""Between a Hugging Face config.json and a ModelConfig, in both directions. It needs no JAX."""
+
+import json
+from pathlib import PurePath
+from typing import Any
+
+from llmtrain.models.huggingface.families import COMMON, FAMILIES, LABELS, ROPE_FIELDS, Family, family_of
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import ModelFiles
+from llmtrain.presets.resolve import flatten
+from llmtrain.presets.schema import ModelConfig, MoeConfig
+from llmtrain.presets.validate import validate
+
+# These settings leave the function that the weights compute as it is.
+NEUTRAL_KEYS = ("name", "init_from", "init_std", "max_length", "moe.bias_rate", "moe.balance_weight")
+FP8_FIELDS = {"quant_method", "weight_block_size", "fmt", "activation_scheme", "scale_fmt", "modules_to_not_convert"}
+
+Fields = dict[str, Any]
+
+
+def read_model_config(source: str) -> ModelConfig:
+    files = ModelFiles(source)
+    if not (fields := files.read_json("config.json")):
+        is_run = files.path("run.json")
+        fix = "Export the run, and give that folder." if is_run else "Give a folder that save_pretrained wrote."
+        raise UserError(f"{source} has no config.json. {fix}")
+    try:
+        model = from_fields(fields)
+    except UserError as error:
+        raise UserError(f"In the config.json of {source}: {error}") from None
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"A field in the config.json of {source} has the wrong type: {error}.") from None
+    return model.model_copy(update={"name": PurePath(source).name or "custom", "init_from": source})
+
+
+def from_fields(given: Fields) -> ModelConfig:
+    """Takes each field out as it is used, so that any which is left over can be refused."""
+    if not (family := FAMILIES.get(given.get("model_type", ""))):
+        raise UserError(f"model_type={given.get('model_type')} is not implemented. These are: {', '.join(FAMILIES)}.")
+    fields = COMMON.defaults | family.defaults | {family.aliases.get(name, name): x for name, x in given.items()}
+    del fields["model_type"]
+    _take_fixed(fields, COMMON.fixed | family.fixed | {"architectures": [family.architecture]})
+    settings = dict(family.implied)
+    for name, key in (COMMON.keys | family.keys).items():
+        if fields.get(name) is None and key not in ("kv_heads", "head_dim"):
+            raise UserError(f"{name} is missing or null, which is not implemented.")
+        settings[key] = fields.pop(name, None)
+    settings |= _take_rope(fields, settings["max_length"], latent="mla.q_rank" in settings)
+    settings |= _take_layer_kinds(fields, settings)
+    fp8_blocks(fields)
+    for name in sorted(fields.keys() - LABELS - family.labels - {"quantization_config"}):
+        if not name.startswith("_") and not name.endswith(("_version", "_token_id")):
+            raise _refusal(name, fields[name], "If the model does not depend on it, remove it from a local copy.")
+    if settings.get("moe.dense_layers", 0) >= settings["layers"]:
+        settings = {key: value for key, value in settings.items() if not key.startswith("moe.")}
+    return validate({"model": _nested(settings)}).model
+
+
+def to_fields(model: ModelConfig) -> Fields:
+    """In the spelling that transformers 4 and 5 both read. What would not come back the same is refused."""
+    family, settings = family_of(model), _settings(model)
+    fields = {"architectures": [family.architecture], "model_type": family.name, **COMMON.fixed, **family.fixed}
+    fields |= {name: settings[key] for name, key in (COMMON.keys | family.keys).items() if key in settings}
+    fields["rope_theta"] = model.rope.theta
+    for kind, names in ROPE_FIELDS.items():
+        if getattr(model.rope, kind):
+            scaling = {name: settings[f"rope.{kind}.{key}"] for name, key in names.items()}
+            kept = {name: value for name, value in scaling.items() if value and (model.mla or "mscale" not in name)}
+            fields["rope_scaling"] = {"rope_type": kind, "type": kind, **kept}
+    fields |= _family_fields(family, model)
+    if differing := differences(model, from_fields(fields)):
+        raise UserError(
+            f"No architecture of transformers computes this model. The nearest, {family.architecture}, "
+            f"cannot have {'; '.join(differing)}."
+        )
+    return fields
+
+
+def differences(model: ModelConfig, other: ModelConfig, but: str | None = None) -> list[str]:
+    """The settings of `model` with which it computes another function, apart from the section `but`."""
+
+    def computation(model: ModelConfig) -> Fields:
+        unused = ["mlp_width"] * ("dense_layers" not in model.stacks)
+        unused += ["rope.yarn.mscale_all_dim"] * (not model.mla)  # it cancels out when the whole head turns
+        settings = _settings(model).items()
+        return {key: x for key, x in settings if key not in (*NEUTRAL_KEYS, *unused) and key.split(".")[0] != but}
+
+    ours, theirs = computation(model), computation(other)
+    keys = [key for key in ours if ours[key] != theirs.get(key)]
+    return [f"model.{key}={json.dumps(ours[key])} in place of {json.dumps(theirs.get(key))}" for key in keys]
+
+
+def fp8_blocks(fields: Fields) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the weights are quantised."""
+    if not (quantization := fields.get("quantization_config")):
+        return None
+    match quantization:
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            for name in sorted(quantization.keys() - FP8_FIELDS):
+                raise _refusal(f"quantization_config.{name}", quantization[name])
+            return rows, columns
+    raise _refusal("quantization_config", quantization, "Of quantised weights, only block-scaled fp8 is.")
+
+
+def _settings(model: ModelConfig) -> Fields:
+    return dict(flatten(model.model_dump())) | {"kv_heads": model.key_heads, "head_dim": model.head_size}
+
+
+def _nested(settings: Fields) -> Fields:
+    tree: Fields = {}
+    for key, value in settings.items():
+        *parents, name = key.split(".")
+        section = tree
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[name] = value
+    return tree
+
+
+def _refusal(name: str, value: Any, fix: str = "") -> UserError:
+    return UserError(f"{name}={json.dumps(value):.80} is not implemented. {fix}".strip())
+
+
+def _take_fixed(fields: Fields, fixed: Fields, prefix: str = "") -> None:
+    for name, only in fixed.items():
+        if (value := fields.pop(name, None)) not in (only, None):
+            raise _refusal(prefix + name, value, f"Only {json.dumps(only)} is.")
+
+
+def _take_rope(fields: Fields, max_length: int, latent: bool) -> Fields:
+    old, new = fields.pop("rope_scaling", None), fields.pop("rope_parameters", None)
+    section = "rope_scaling." if old else "rope_parameters."
+    rope = {"rope_theta": fields.pop("rope_theta"), **(old or new or {})}
+    rope = {name: value for name, value in rope.items() if value is not None}
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    if kind != "default" and kind not in ROPE_FIELDS:
+        raise _refusal(f"{section}rope_type", kind, f"These are: default, {', '.join(ROPE_FIELDS)}.")
+    _take_fixed(rope, {"partial_rotary_factor": 1.0, "truncate": True}, section)
+    settings = {"rope.theta": rope.pop("rope_theta", None)}
+    if kind == "yarn":  # transformers uses the two factors only together, and only with latent attention
+        both = latent and rope.get("mscale") and rope.get("mscale_all_dim")
+        if not both:
+            _take_fixed(rope, {"mscale": 1.0, "mscale_all_dim": 0.0}, section)
+        rope = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0} | rope
+    for name, key in ROPE_FIELDS.get(kind, {}).items():
+        settings[f"rope.{kind}.{key}"] = rope.pop(name, max_length if key == "original_length" else None)
+    for name, value in rope.items():
+        raise _refusal(section + name, value)
+    return settings
+
+
+def _take_layer_kinds(fields: Fields, settings: Fields) -> Fields:
+    if (kinds := set(fields.pop("layer_types", None) or ())) - {"full_attention"}:
+        raise _refusal("layer_types", sorted(kinds), "Only full_attention is.")
+    if settings.get("moe.scoring") != "softmax":
+        return {}
+    dense = fields.pop("mlp_only_layers", None) or []
+    if sorted(dense) != list(range(len(dense))):
+        raise _refusal("mlp_only_layers", dense, "Only the first layers can be dense.")
+    # transformers averages the balance loss over the layers, and does not divide it by top_k.
+    weight = fields.pop("router_aux_loss_coef") * settings["moe.top_k"] / max(settings["layers"] - len(dense), 1)
+    return {"moe.dense_layers": len(dense), "moe.balance_weight": weight}
+
+
+def _family_fields(family: Family, model: ModelConfig) -> Fields:
+    """The inverse of `_take_layer_kinds`, and what DeepSeek's config needs even for a model without experts."""
+    if family.name == "deepseek_v3":
+        unused = dict(flatten(MoeConfig(dense_layers=model.layers).model_dump(), "moe."))
+        no_experts = {name: unused[key] for name, key in family.keys.items() if key in unused and not model.moe}
+        return {"num_nextn_predict_layers": 0, **no_experts}
+    if not (moe := model.moe):
+        return {}
+    fields: Fields = {"router_aux_loss_coef": moe.balance_weight * model.moe_layers / moe.top_k}
+    return fields | ({"mlp_only_layers": list(range(moe.dense_layers))} if family.name == "qwen3_moe" else {})

@@ -1,0 +1,152 @@
+"""Reads a Hugging Face model's safetensors into a mesh, one device's shard of one weight at a time."""
+
+import json
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from safetensors import SafetensorError, safe_open
+
+from llmtrain.models.huggingface.config import fp8_blocks
+from llmtrain.models.huggingface.names import OUTER, Piece, pieces
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import ModelFiles
+from llmtrain.presets.schema import ModelConfig
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn}
+SCALES = "_scale_inv"
+BAND = 128  # rows that are transposed together, few enough to stay in the processor's cache
+
+
+class Stored(NamedTuple):
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Reader:
+    def __init__(self, source: str, model: ModelConfig, variables: dict[str, Any]) -> None:
+        """Checks that the files hold the `variables` and nothing else. A file is downloaded when first needed."""
+        self.files, self.model = ModelFiles(source), model
+        fields = self.files.read_json("config.json")
+        self.blocks = fp8_blocks(fields)
+        interleaved = bool(fields.get("rope_interleave", True))
+        self.pieces = {name: list(pieces(model, name, each.shape, interleaved)) for name, each in variables.items()}
+        self._headers: dict[str, dict[str, Stored]] = {}
+        self.file_of = self._list_tensors()
+        self._check_names(fields.get("num_nextn_predict_layers", fields.get("num_mtp_layers", 1)) if model.mla else 0)
+
+    def read(self, wanted: dict[str, Any]) -> dict[str, Array]:
+        """`wanted` gives each weight's shape, type and sharding."""
+        with ThreadPoolExecutor() as pool:
+            return {name: self._read_weight(name, like, pool) for name, like in wanted.items()}
+
+    def _read_weight(self, name: str, like: jax.ShapeDtypeStruct, pool: ThreadPoolExecutor) -> Array:
+        holders = defaultdict(list)
+        for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
+            holders[tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))].append(device)
+        shards = []
+        for region, devices in holders.items():
+            shard = np.empty([len(span) for span in region], like.dtype)
+            held = [piece for piece in self.pieces[name] if _overlaps(piece, region)]
+            for piece in held:
+                self._check_shape(piece, like.shape)
+            for job in [pool.submit(self._copy, piece, region, shard) for piece in held]:
+                job.result()
+            shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+    def _copy(self, piece: Piece, region: tuple[range, ...], shard: np.ndarray) -> None:
+        pairs = list(zip(piece.place, region, strict=True))
+        target = shard[tuple(at if isinstance(at, slice) else at - span.start for at, span in pairs)]
+        spans = [span for at, span in pairs if isinstance(at, slice)]
+        target, (span, *others) = (target.T, spans[::-1]) if piece.transposed else (target, spans)
+        tensor = self._map(piece.name)
+        tensor = tensor[:, others[0].start : others[0].stop] if others else tensor
+        scales = self._map(piece.name + SCALES) if tensor.itemsize == 1 else None
+        rows = np.array(span) if piece.rows is None else piece.rows[span.start : span.stop]
+        for first in range(0, len(rows), BAND):
+            band = rows[first : first + BAND]
+            values = tensor[band].astype(np.float32, copy=False)
+            if scales is not None and self.blocks:
+                values *= scales[band // self.blocks[0]][:, np.array(others[0]) // self.blocks[1]]
+            target[first : first + BAND] = values
+
+    def _map(self, name: str) -> np.ndarray:
+        """Mapped by hand, because safetensors cannot give NumPy an FP8 tensor."""
+        path, offset, dtype, shape = self._stored(name)
+        return np.asarray(np.memmap(path, DTYPES[dtype], "r", offset, shape))
+
+    def _stored(self, name: str) -> Stored:
+        if name not in self.file_of or not (stored := self._header(self.file_of[name]).get(name)):
+            raise UserError(f"{self.files.name} lacks the tensor {name}. Download or save the model again.")
+        if stored.dtype not in DTYPES:
+            raise UserError(f"{name} in {stored.path} is {stored.dtype}. These types can be read: {', '.join(DTYPES)}.")
+        return stored
+
+    def _header(self, filename: str) -> dict[str, Stored]:
+        if filename not in self._headers:
+            if Path(filename).name != filename or not (path := self.files.path(filename)):
+                raise UserError(f"{self.files.name} lacks the file {filename}. Download or save the model again.")
+            try:
+                with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the whole header
+                    length = int.from_bytes(file.read(8), "little")
+                    header = json.loads(file.read(length))
+            except SafetensorError as error:
+                raise UserError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
+            header.pop("__metadata__", None)
+            self._headers[filename] = {
+                name: Stored(path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+                for name, entry in header.items()
+            }
+        return self._headers[filename]
+
+    def _list_tensors(self) -> dict[str, str]:
+        if self.files.path(SINGLE_FILE):
+            return dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)
+        if isinstance(listed := self.files.read_json(INDEX_FILE).get("weight_map"), dict):
+            return {name: str(filename) for name, filename in listed.items()}
+        raise UserError(
+            f"{self.files.name} has no {SINGLE_FILE} and no index of shards. Pickled weights are never read, "
+            "as they can run code: save the model as safetensors."
+        )
+
+    def _check_names(self, prediction_layers: int) -> None:
+        needed = {piece.name for each in self.pieces.values() for piece in each}
+        for name in sorted(needed - self.file_of.keys()):
+            self._stored(name)
+        skipped = range(self.model.layers, self.model.layers + (prediction_layers or 0))
+        for name in sorted(self.file_of.keys() - needed):
+            layer = re.match(r"model\.layers\.(\d+)\.", name)
+            if name.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) in skipped):
+                continue
+            if name.removesuffix(SCALES) in needed and self._stored(name.removesuffix(SCALES)).dtype == "F8_E4M3":
+                continue
+            if name == OUTER["output"] and np.array_equal(self._map(name), self._map(OUTER["embedding"])):
+                continue  # a tied embedding, saved twice
+            if 0 not in self._stored(name).shape:
+                raise UserError(f"{self.files.name} has the tensor {name}, for which its config.json leaves no place.")
+
+    def _check_shape(self, piece: Piece, shape: tuple[int, ...]) -> None:
+        sizes = tuple(size for at, size in zip(piece.place, shape, strict=True) if isinstance(at, slice))
+        expected = {piece.name: sizes[::-1] if piece.transposed else sizes}
+        if self._stored(piece.name).dtype == "F8_E4M3":
+            if not self.blocks or len(sizes) != 2:
+                raise UserError(f"{piece.name} is FP8, but quantization_config gives no weight_block_size for it.")
+            counts = (-(-size // block) for size, block in zip(expected[piece.name], self.blocks, strict=True))
+            expected[piece.name + SCALES] = tuple(counts)
+        for name, wanted in expected.items():
+            if (stored := self._stored(name)).shape != wanted:
+                raise UserError(f"{name} in {stored.path} has the shape {stored.shape}, but config.json says {wanted}.")
+
+
+def _overlaps(piece: Piece, region: tuple[range, ...]) -> bool:
+    return all(isinstance(at, slice) or at in span for at, span in zip(piece.place, region, strict=True))

@@ -1,0 +1,93 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import arguments, write_jsonl
+from pretrained import random_model
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+from llmtrain.cli.app import app
+from llmtrain.presets.errors import UserError
+from llmtrain.trainer.saved_model import SavedModel
+
+
+def invoke(*words, code=0):
+    result = CliRunner().invoke(app, list(map(str, words)))
+    assert result.exit_code == code, result.output
+    return result
+
+
+def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metrics):
+    random_model("source", "llama")
+    Path("source/chat_template.jinja").write_text("{{ messages }}")
+    write_jsonl("train.jsonl", ["the same words again"] * 50)
+    write_jsonl("held-out.jsonl", ["the same words"])
+    job = "model.init_from=source data.path=train.jsonl data.eval_path=held-out.jsonl run.dir=run optimizer.name=muon"
+    job = ["train", *job.split(), "train.steps=4", "train.seq_len=16", "train.dtype=float32"]
+    before = json.loads(llmtrain("eval", "source", "data.path=held-out.jsonl", "--json").stdout)
+    llmtrain(*job, "--stop-at", 2)
+    shutil.rmtree("source")
+    assert "optimizer.name: was muon" in llmtrain(*job, "optimizer.name=adamw", code=2).stderr
+    assert "resuming after step 2" in llmtrain(*job).stdout
+
+    Path("train.jsonl").unlink()
+    after = json.loads(llmtrain("eval", "run", "--json").stdout)
+    assert after["loss"] == pytest.approx(read_metrics("run")[-1]["eval_loss"], abs=1e-5)
+    assert after["loss"] < before["loss"] and after["tokens"] == before["tokens"] == 15
+
+    Path("model").mkdir()
+    llmtrain("export", "run", "--to", "model", "--dtype", "bfloat16")
+    assert {str(each.dtype) for each in load_file("model/model.safetensors").values()} == {"bfloat16"}
+    assert Path("model/chat_template.jinja").read_text() == "{{ messages }}"
+    written = {path: path.read_bytes() for path in Path("model").iterdir()}
+    assert "not an empty folder" in llmtrain("export", "run", "--to", "model", code=2).stderr
+    assert written == {path: path.read_bytes() for path in Path("model").iterdir()}
+
+    shutil.rmtree("run/checkpoints/4/state")
+    assert "cannot be read" in llmtrain("export", "run", "--to", "broken", code=2).stderr
+    assert not Path("broken").exists()
+
+
+def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
+    write_jsonl("ids.jsonl", [list(range(40))] * 20)
+    llmtrain("train", *arguments("llama", "data.path=ids.jsonl", "train.steps=1", "run.dir=run"))
+    assert "data.tokenizer=NAME" in llmtrain("generate", "run", "--prompt", "a", code=2).stderr
+    assert "No tokenizer was written" in llmtrain("export", "run", "--to", "model").stdout
+    assert {path.name for path in Path("model").iterdir()} == {"config.json", "model.safetensors"}
+    with pytest.raises(UserError, match="has no validation data"):
+        SavedModel.open("run").eval_plan(devices=1)
+
+
+def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token(llmtrain):
+    random_model("model", "llama")
+    command = "generate", "model", "--prompt", "[b]é", "--max-tokens", 12, "--top-k", 50
+    first = json.loads(llmtrain(*command, "--json").stdout)
+    assert first["prompt_tokens"] == [256, *"[b]é".encode()] and len(first["tokens"]) == 12
+    assert max(first["tokens"]) < 258 and not first["ended"]
+    assert json.loads(llmtrain(*command, "--seed", 1, "--json").stdout)["tokens"] != first["tokens"]
+
+    stop = first["tokens"][6]
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": [257, stop]}))
+    kept = np.array(first["tokens"][: first["tokens"].index(stop)], np.uint8)
+    assert llmtrain(*command).stdout.rstrip("\ufffd\n") == f"[b]é{kept.tobytes().decode(errors='replace')}".rstrip(
+        "\ufffd"
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("eval .", "has no config.json"),
+        ("eval model model.layers=1", "cannot have model.layers=1"),
+        ("eval model model.init_from=other", "leave out model.init_from"),
+        ("export model --to out", "has no run.json"),
+        ("generate model --prompt a --temperature nan", "finite"),
+        ("generate model --prompt \udcff", "not UTF-8"),
+    ],
+)
+def test_bad_input_is_named(words, message):
+    random_model("model", "llama")
+    assert message in invoke(*words.split(), code=2).stderr

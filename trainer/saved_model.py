@@ -1,0 +1,97 @@
+"""What eval, generate and export work on: a run's newest checkpoint, or a Hugging Face model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llmtrain.models.huggingface.config import read_model_config
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import model_location
+from llmtrain.presets.layout import resolve_layout
+from llmtrain.presets.preset_file import Settings
+from llmtrain.presets.schema import SYNTHETIC, Config
+from llmtrain.presets.validate import validate
+from llmtrain.trainer.batch_size import fit_batch
+from llmtrain.trainer.plan import Plan, inherited, make_plan, resolve_around
+from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.saved_tokenizer import has_tokenizer
+
+EVAL_LENGTH = 2048  # the default for a Hugging Face model, and the fewest tokens that a device takes at a time
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    source: str
+    config: Config  # its data.path and data.eval_path are the user's alone
+    folder: RunFolder | None
+    step: int | None
+    trained_on: Settings  # a run's data settings
+
+    @classmethod
+    def open(cls, source: str, presets: Sequence[str] = (), overrides: Sequence[str] = ()) -> "SavedModel":
+        folder = RunFolder(source)
+        if folder.record.exists() and (record := folder.read_record()):
+            if not (step := max(folder.saved_steps(), default=None)):
+                raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
+            stored = inherited(record)
+            trained = validate(stored)
+            model, data = trained.model, trained.data.model_dump(mode="json")
+            stored["data"] = {"tokenizer": data["tokenizer"], "column": trained.data.columns[0]}
+            stored["train"] |= {"batch_size": None, "grad_accum": 1}
+        else:
+            model, data, step = read_model_config(source := model_location(source)), {}, None
+            train = {"dtype": "float32", "seq_len": min(model.max_length or EVAL_LENGTH, EVAL_LENGTH)}
+            stored = {"model": model.model_dump(), "data": {"tokenizer": source}, "train": train}
+        config = resolve_around(model, source, presets, overrides, stored)
+        if config.model.init_from != model.init_from:
+            raise UserError(f"The weights come from {source}, so leave out model.init_from.")
+        run = config.run.model_copy(update={"dir": source if step else None})
+        return cls(source, config.model_copy(update={"run": run}), folder if step else None, step, data)
+
+    def plan(self, devices: int, hosts: int = 1) -> Plan:
+        """It has no data, unless only the data can tell whether the run's tokenizer is a real one."""
+        unknown = self.folder and self.config.data.tokenizer == "bytes" and not has_tokenizer(self.folder)
+        data = self.trained_on if unknown else {"path": SYNTHETIC, "tokenizer": self.config.data.tokenizer}
+        return self._plan(data, devices, hosts)
+
+    def eval_plan(self, devices: int, hosts: int = 1) -> Plan:
+        """Its validation data is what the user named, or else the run's, or else the built-in text's."""
+        given, before = self.config.data, self.trained_on
+        data = given.model_dump(mode="json") | {"weights": None, "column": given.columns[0], "epochs": None}
+        if given.eval_path or given.path:
+            split = given.eval_split or (None if given.split == "train" else given.split)
+            data |= {"eval_path": given.eval_path or given.path, "eval_split": split}
+        else:
+            data |= {key: data[key] or before.get(key) for key in ("eval_path", "eval_split")}
+        # Without a path of its own, validation data is a part of the training data, as in TFDS.
+        data |= {"path": SYNTHETIC if data["eval_path"] else before.get("path"), "split": "train"}
+        plan = None if data["eval_path"] == SYNTHETIC else self._plan(data, devices, hosts)
+        if not plan or not plan.validation:
+            raise UserError(f"{self.source} has no validation data. Name a file, folder or glob in data.eval_path.")
+        return plan
+
+    def weights(self, variables: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        """A function from shapes with shardings, by name, to the arrays. Every call reads the same checkpoint."""
+        if not (folder := self.folder):
+            from llmtrain.models.huggingface.reader import Reader
+
+            return Reader(self.source, self.config.model, variables).read
+        from llmtrain.models.weights import RouterBias
+        from llmtrain.trainer.checkpoints import read_weights
+
+        def read(wanted: dict[str, Any]) -> dict[str, Any]:
+            stored = {
+                name: f"{'router' if isinstance(variables[name], RouterBias) else 'params'}.{name}" for name in wanted
+            }
+            step, arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()})
+            if step != self.step:
+                raise UserError(f"{folder.path} got a newer checkpoint meanwhile. Run the command again.")
+            return {name: arrays[stored[name]] for name in wanted}
+
+        return read
+
+    def _plan(self, data: Settings, devices: int, hosts: int) -> Plan:
+        settings = self.config.model_dump(mode="json") | {"data": data}
+        least = devices * -(-EVAL_LENGTH // self.config.train.seq_len)
+        settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), hosts, least)
+        return make_plan(validate(settings), devices, hosts)

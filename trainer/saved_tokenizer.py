@@ -1,0 +1,41 @@
+"""A run keeps a copy of its tokenizer, so that it does not depend on the folder or hub model that it came from."""
+
+from typing import TYPE_CHECKING
+
+from llmtrain.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer, load_tokenizer
+from llmtrain.presets.hub import ModelFiles, model_location
+from llmtrain.presets.schema import Config
+from llmtrain.trainer.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from llmtrain.trainer.plan import Plan
+
+FOLDER = "tokenizer"
+
+
+def has_tokenizer(folder: RunFolder) -> bool:
+    return (folder.path / FOLDER / "tokenizer.json").exists()
+
+
+def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
+    """The name to record, and the tokenizer: the run's copy, unless another is asked for."""
+    if (name := config.data.tokenizer) == "bytes":
+        return name, ByteTokenizer()
+    if config.run.dir and (record := (folder := RunFolder(config.run.dir)).read_record()):
+        recorded = record.config["data"]["tokenizer"]
+        if model_location(name, recorded) == recorded and folder.has_trained() and has_tokenizer(folder):
+            copy = folder.path / FOLDER
+            return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy))
+    return model_location(name), load_tokenizer(name)
+
+
+def save_tokenizer(plan: "Plan", folder: RunFolder) -> None:
+    """Token ids from an unnamed tokenizer leave no copy."""
+    files = {} if plan.has_foreign_ids else plan.tokenizer.files
+    copy = folder.path / FOLDER
+    for stale in [path for path in copy.glob("*") if path.name not in files]:
+        stale.unlink()
+    for name in sorted(files, key=lambda name: name == "tokenizer.json"):  # last, as it marks the copy as whole
+        if not (path := copy / name).exists() or path.read_bytes() != files[name]:
+            copy.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(files[name])
