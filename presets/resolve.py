@@ -35,7 +35,7 @@ def merge_settings(
             _apply(merged, layer, base_model=base_model)
         # A rule file comes first, so that it never undoes another override.
         for override in sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule=")):
-            _apply(merged, _parse_override(override), from_file=False)
+            _apply(merged, parse_override(override), from_file=False)
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key or 'the config'}: {str(error).splitlines()[0]}") from None
@@ -76,7 +76,7 @@ def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{name}", value
 
 
-def _parse_override(override: str) -> Settings:
+def parse_override(override: str) -> Settings:
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
         raise UserError(f"{override!r} is not key=value, as in train.steps=100. A preset needs --preset before it.")
