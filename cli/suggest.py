@@ -9,8 +9,8 @@ from rich.console import Console
 from llmtrain.cli.output import make_table, printable, say
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import load_preset, shipped_presets
-from llmtrain.presets.resolve import parse_override as parse_override
 from llmtrain.presets.resolve import flatten
+from llmtrain.presets.resolve import parse_override as parse_override
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.plan import Plan
