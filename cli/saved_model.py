@@ -17,15 +17,12 @@ from llmtrain.presets.layout import fewest_devices
 from llmtrain.presets.paths import local_path
 from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.run_folder import RunFolder
-from llmtrain.trainer.saved_model import SavedModel
+from llmtrain.trainer.saved_model import NO_TOKENIZER, SavedModel
 
 if TYPE_CHECKING:
     from llmtrain.trainer.step import Trainer
 
 MAX_TOKENS = 1 << 20
-FOREIGN_IDS = (
-    "The run trained on token ids and names no tokenizer. Give the one that made them, as data.tokenizer=NAME."
-)
 
 Source = Annotated[
     str, typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, or a Hugging Face model's name or folder.")
@@ -86,9 +83,9 @@ def generate(
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, or set a UTF-8 locale.")
     saved = SavedModel.open(source, presets or (), overrides or ())
+    if saved.lacks_tokenizer:
+        raise UserError(NO_TOKENIZER)
     trainer = _start(saved, saved.plan, devices)
-    if trainer.plan.has_foreign_ids:
-        raise UserError(FOREIGN_IDS)
 
     from llmtrain.models.generation import Sampling
     from llmtrain.trainer.inference import make_generator
@@ -141,8 +138,8 @@ def export(
     with console.status("Writing the weights"):
         size = export_model(saved, plan, target, dtype.value)
     say(console, f"Wrote {size / 1e6:,.1f} MB of {dtype.value} weights from step {saved.step:,} to {target}", "green")
-    if plan.has_foreign_ids:
-        say(console, f"No tokenizer was written. {FOREIGN_IDS}", "yellow")
+    if saved.lacks_tokenizer:
+        say(console, f"No tokenizer was written. {NO_TOKENIZER}", "yellow")
 
 
 def _start(saved: SavedModel, make_plan: Callable[[int], Plan], devices: int | None) -> "Trainer":

@@ -23,6 +23,7 @@ from llmtrain.models.layers import project
 from llmtrain.models.rope import Positions, embed_positions
 from llmtrain.models.sharding import EXPERT_WEIGHT, HEADS, RESIDUAL
 from llmtrain.models.weights import named_variables, with_values
+from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import Layout, Spec
 from llmtrain.presets.rules import BATCHES, Rule
 from llmtrain.presets.schema import ModelConfig
@@ -142,6 +143,10 @@ class Generator:
 
     def start(self, prompt: Sequence[int], count: int) -> tuple[list[LayerCache], Array]:
         """Caches that hold the prompt and have room for `count` more tokens, and the logits of the next."""
+        if max(prompt) >= len(self.outer["embedding"]):  # JAX would not raise
+            raise UserError(
+                f"The prompt has the id {max(prompt)}, outside the model's vocabulary. Check data.tokenizer."
+            )
         chunk = min(PROMPT_CHUNK, 1 << (len(prompt) - 1).bit_length())
         caches = self._new_caches(-(-(len(prompt) + count) // PROMPT_CHUNK) * PROMPT_CHUNK)
         padded = np.pad(np.array([prompt], np.int32), [(0, 0), (0, -len(prompt) % chunk)])

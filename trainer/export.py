@@ -1,6 +1,7 @@
 """Writes a run's newest checkpoint as a Hugging Face model."""
 
 import json
+import math
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import SingleDeviceSharding
 
 from llmtrain.data.tokenizer import Tokenizer
@@ -29,9 +31,11 @@ def export_model(saved: SavedModel, plan: Plan, target: Path, dtype: str) -> int
     meant_for = model.max_length or (round(stretch.factor * stretch.original_length) if stretch else 0)
     fields = to_fields(model.model_copy(update={"max_length": max(meant_for, plan.config.train.seq_len)}))
     fields |= {"dtype": dtype, "torch_dtype": dtype}
-    files = {"config.json": json_bytes(fields)} if plan.has_foreign_ids else _with_tokenizer(fields, plan.tokenizer)
+    files = {"config.json": json_bytes(fields)} if saved.lacks_tokenizer else _with_tokenizer(fields, plan.tokenizer)
 
     variables = named_variables(Decoder(model))
+    if (largest := max(4 * math.prod(each.shape) for each in variables.values())) > psutil.virtual_memory().total:
+        raise UserError(f"The largest weight takes {largest / 1e9:,.0f} GB. Export on a machine with more memory.")
     read, host = saved.weights(variables), SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
     weights = (
         (name, np.asarray(read({name: jax.ShapeDtypeStruct(each.shape, np.float32, sharding=host)})[name]))

@@ -42,11 +42,6 @@ class Plan:
     notes: tuple[str, ...]
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
 
-    @property
-    def has_foreign_ids(self) -> bool:
-        """Whether the training data is ids that the tokenizer knows nothing of."""
-        return bool(self.corpus and self.corpus.holds_ids and not self.tokenizer.marks_ids)
-
     def record(self) -> Record:
         return Record(self.config.model_dump(mode="json"), list(self.derived), self._identity())
 

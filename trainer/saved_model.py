@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llmtrain.data.datasets import open_datasets
 from llmtrain.models.huggingface.config import read_model_config
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
 from llmtrain.presets.layout import resolve_layout
 from llmtrain.presets.preset_file import Settings
-from llmtrain.presets.schema import SYNTHETIC, Config
+from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import fit_batch
 from llmtrain.trainer.plan import Plan, inherited, make_plan, resolve_around
@@ -17,6 +18,7 @@ from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_tokenizer import has_tokenizer
 
 EVAL_LENGTH = 2048  # the default for a Hugging Face model, and the fewest tokens that a device takes at a time
+NO_TOKENIZER = "The run does not say which tokenizer made its ids. Give it as data.tokenizer=NAME."
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class SavedModel:
     folder: RunFolder | None
     step: int | None
     trained_on: Settings  # a run's data settings
+    lacks_tokenizer: bool
 
     @classmethod
     def open(cls, source: str, presets: Sequence[str] = (), overrides: Sequence[str] = ()) -> "SavedModel":
@@ -46,13 +49,13 @@ class SavedModel:
         if config.model.init_from != model.init_from:
             raise UserError(f"The weights come from {source}, so leave out model.init_from.")
         run = config.run.model_copy(update={"dir": source if step else None})
-        return cls(source, config.model_copy(update={"run": run}), folder if step else None, step, data)
+        unnamed = config.data.tokenizer == "bytes" and "data.tokenizer=bytes" not in overrides
+        lacks = bool(step) and unnamed and not has_tokenizer(folder) and _trained_on_ids(DataConfig(**data))
+        return cls(source, config.model_copy(update={"run": run}), folder if step else None, step, data, lacks)
 
     def plan(self, devices: int, hosts: int = 1) -> Plan:
-        """It has no data, unless only the data can tell whether the run's tokenizer is a real one."""
-        unknown = self.folder and self.config.data.tokenizer == "bytes" and not has_tokenizer(self.folder)
-        data = self.trained_on if unknown else {"path": SYNTHETIC, "tokenizer": self.config.data.tokenizer}
-        return self._plan(data, devices, hosts)
+        """One without data."""
+        return self._plan({"path": SYNTHETIC, "tokenizer": self.config.data.tokenizer}, devices, hosts)
 
     def eval_plan(self, devices: int, hosts: int = 1) -> Plan:
         """Its validation data is what the user named, or else the run's, or else the built-in text's."""
@@ -68,6 +71,8 @@ class SavedModel:
         plan = None if data["eval_path"] == SYNTHETIC else self._plan(data, devices, hosts)
         if not plan or not plan.validation:
             raise UserError(f"{self.source} has no validation data. Name a file, folder or glob in data.eval_path.")
+        if self.lacks_tokenizer and not plan.validation.holds_ids:
+            raise UserError(NO_TOKENIZER)
         return plan
 
     def weights(self, variables: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -95,3 +100,11 @@ class SavedModel:
         least = devices * -(-EVAL_LENGTH // self.config.train.seq_len)
         settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), hosts, least)
         return make_plan(validate(settings), devices, hosts)
+
+
+def _trained_on_ids(data: DataConfig) -> bool:
+    try:
+        corpus = open_datasets(data).train
+    except UserError:  # the data is gone, so the user has to say
+        return True
+    return bool(corpus and corpus.holds_ids)

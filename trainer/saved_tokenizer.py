@@ -31,7 +31,8 @@ def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
 
 def save_tokenizer(plan: "Plan", folder: RunFolder) -> None:
     """Token ids from an unnamed tokenizer leave no copy."""
-    files = {} if plan.has_foreign_ids else plan.tokenizer.files
+    unnamed = plan.corpus and plan.corpus.holds_ids and not plan.tokenizer.marks_ids
+    files = {} if unnamed else plan.tokenizer.files
     copy = folder.path / FOLDER
     for stale in [path for path in copy.glob("*") if path.name not in files]:
         stale.unlink()

@@ -21,6 +21,7 @@ class Family:
 LABELS = {
     *("auto_map", "dtype", "torch_dtype", "use_cache", "pretraining_tp", "output_router_logits", "is_llama_config"),
     *("transformers.js_config", "unsloth_fixed", "name_or_path", "gradient_checkpointing", "tokenizer_class"),
+    *("return_dict", "output_attentions", "output_hidden_states", "max_sequence_length"),
 }
 ROPE_FIELDS = {
     "yarn": {

@@ -59,6 +59,10 @@ def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
     assert {path.name for path in Path("model").iterdir()} == {"config.json", "model.safetensors"}
     with pytest.raises(UserError, match="has no validation data"):
         SavedModel.open("run").eval_plan(devices=1)
+    Path("ids.jsonl").unlink()
+    with pytest.raises(UserError, match="which tokenizer"):
+        SavedModel.open("run", overrides=[f"data.path={write_jsonl('text.jsonl', ['a'])}"]).eval_plan(devices=1)
+    assert not SavedModel.open("run", overrides=["data.tokenizer=bytes"]).lacks_tokenizer
 
 
 def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token(llmtrain):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from llmtrain.data.packing import pack
 from llmtrain.models import generation
 from llmtrain.models.generation import Generator, Sampling
 from llmtrain.models.weights import with_values
+from llmtrain.presets.errors import UserError
 
 IDS = np.random.default_rng(0).integers(0, 258, 25)
 
@@ -42,6 +45,19 @@ def test_the_cache_gives_the_logits_of_a_whole_pass_on_any_mesh(family, devices,
     assert "all_gather" not in lowered.as_text()  # weights are gathered by hand or not at all
     held = sum(each.addressable_shards[0].data.nbytes for each in jax.tree.leaves(caches[-1]))
     assert lowered.compile().memory_analysis().alias_size_in_bytes == held
+
+
+def test_on_a_gpu_weights_are_narrowed_once_and_not_for_each_token():
+    trainer = trainer_for("llama", "train.dtype=bfloat16")
+    trainer.compute = replace(trainer.compute, platform="gpu")
+    generator = generator_for(trainer, random_weights(trainer)[0])
+    program, layer = generator.layers[0]
+    inputs = generator._enter(generator.outer["embedding"], IDS[None, :1], 0, 1)
+    text = program.trace(layer, generator._new_caches(256)[0], *inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert "32x48xbf16" in text and "1x2x256x8xbf16" in text
+    assert "32x48xf32" not in text and "256x8xf32" not in text
+    with pytest.raises(UserError, match="id 320, outside"):
+        generator.start([1, 320], 1)
 
 
 @pytest.mark.parametrize(

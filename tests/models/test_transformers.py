@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import arguments, assert_close, normal, plan_for, sizes, write_jsonl
+from helpers import arguments, assert_close, normal, plan_for, write_jsonl
 from pretrained import add_tokenizer, write_model
 
 from llmtrain.data.packing import pack
@@ -153,11 +153,11 @@ def test_yarn_with_its_softmax_scale_at_positions_257_and_15962_in_bfloat16(orac
 def test_a_pipelined_run_evaluates_generates_and_exports_what_transformers_computes(oracle, llmtrain):
     texts = ["one", "", "naïve café ☕", "a document that is longer than one sequence, and so is cut in pieces"]
     job = arguments("deepseek", "train.dtype=float32", "model.init_std=0.2", "model.layers=4", "train.steps=2")
-    llmtrain("train", *job, "--devices", 4, *sizes("stage=2 expert=2"), "run.dir=run")
+    mesh = "--devices", 2, "parallelism.stage=2"
+    llmtrain("train", *job, *mesh, "run.dir=run")
     llmtrain("export", "run", "--to", "model")
     write_jsonl("held-out.jsonl", texts)
     loss, tokens = oracle("text_loss", Path("model"), texts, 24)
-    mesh = "--devices", 2, "parallelism.stage=2"
     report = json.loads(llmtrain("eval", "run", *mesh, "data.path=held-out.jsonl", "--json").stdout)
     assert (report["loss"], report["tokens"]) == (pytest.approx(loss, abs=1e-5), tokens)
     assert report["perplexity"] == pytest.approx(np.exp(loss), rel=1e-4)
