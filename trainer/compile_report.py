@@ -9,6 +9,7 @@ import jax
 import psutil
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
+from llmtrain.models.sharding import expert_axes
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.schema import Config
@@ -65,6 +66,8 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
             collectives="as partitioned for CPUs, which send float32 where an accelerator sends bfloat16",
         )
     collectives = read_collectives(compiled.as_text() or "", dict(trainer.compute.mesh.shape))
+    if config.model.moe and expert_axes(plan.layout).experts:
+        report.estimates.setdefault("collectives", "with the experts' exchange as one round of full buffers")
     lowered = f", after lowering for {target.upper()}" * (target != backend)
     return replace(
         report,

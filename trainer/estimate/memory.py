@@ -22,34 +22,47 @@ def layer_runs(config: Config, schedule: Schedule | None) -> dict[str, tuple[int
 
 
 def estimate_memory(shares: dict[str, Share], config: Config, schedule: Schedule | None) -> int:
-    return round(sum(memory_parts(shares, config, schedule).values()))
-
-
-def memory_parts(shares: dict[str, Share], config: Config, schedule: Schedule | None) -> dict[str, float]:
+    """What lasts the whole step, and the largest of three moments: the loss, a layer's backward pass, the update."""
     held, runs, narrow = held_layers(config, schedule), layer_runs(config, schedule), itemsize(config)
-    stacks = config.model.stacks
-    weights = 4 * sum(held[part] * share.stored for part, share in shares.items())
-    state = weights + 4 * sum(held[part] * share.moments for part, share in shares.items())
-    kept = sum(runs[part][0] * _kept(shares[part], runs[part][1], config) for part in stacks)
+    stacks, vocabulary, rows = config.model.stacks, shares[VOCABULARY], runs[VOCABULARY][1]
+    weights = gradients = 4 * sum(held[part] * share.stored for part, share in shares.items())
+    lasting = weights + 4 * sum(held[part] * share.moments for part, share in shares.items())
+    lasting += gradients * (config.train.grad_accum > 1)
+    # XLA gathers along the leading dimension in memory, and transposes a whole stack before the loop to get that.
+    saved = sum(4 * held[part] * shares[part].transposed for part in stacks)
+    saved += sum(runs[part][0] * _kept(shares[part], runs[part][1], config) for part in stacks)
     if schedule:
-        kept += 3 * narrow * shares[schedule.stack].residual * runs[VOCABULARY][1]
-    always = weights * (config.train.grad_accum > 1) + 4 * sum(held[part] * shares[part].transposed for part in stacks)
-    vocabulary = shares[VOCABULARY]
+        staged = shares[schedule.stack]
+        saved += 3 * narrow * rows * staged.residual  # every stage has all inputs, results and their gradients
+        saved += 4 * config.model.rotary_size * schedule.ticks * runs[schedule.stack][1] * staged.tokens
+
     table = vocabulary.hidden * config.model.width
-    chunk = min(vocabulary.tokens * runs[VOCABULARY][1], ACCELERATOR_TILES.loss)
-    loss = (narrow + 4) * table + (4 + narrow) * chunk * vocabulary.hidden
-    layer = max(_working(shares[part], runs[part][1], narrow) for part in stacks)
-    return {"state": state, "kept": kept, "always": always, "phase": max(loss, weights + 4 * table + layer)}
+    logits = min(rows * vocabulary.tokens, ACCELERATOR_TILES.loss) * vocabulary.hidden
+    loss = (narrow + 4) * (table + logits) + 3 * narrow * rows * vocabulary.residual
+    # The output layer's gradient waits, still whole, until the layers are done.
+    backward = gradients + 4 * table + max(_working(shares[part], runs[part][1], narrow) for part in stacks)
+    matrices = [max(held[part] * stored, whole) for part in stacks for stored, whole in shares[part].orthogonalized]
+    update = gradients + 3 * 4 * max(matrices, default=0)
+    return round(lasting + max(saved + loss, saved + backward, update))
 
 
 def _kept(share: Share, rows: float, config: Config) -> float:
+    """What one run of a layer leaves for the backward pass."""
     narrow, remat = itemsize(config), config.train.remat
-    numbers = share.residual
-    if remat != "full":
-        numbers += share.products + share.attended + 2 * share.routed_hidden * (not share.exchanged)
-    return rows * (narrow * numbers + 12 * share.routing)
+    routed_hidden = 0 if share.exchanged else share.routed_hidden  # the exchange keeps nothing
+    routing = 3 * 4 * share.routing
+    if remat == "full":
+        return rows * (narrow * share.residual + routing)
+    if remat == "minimal":
+        return rows * (narrow * (share.residual + share.products + share.attended + 2 * routed_hidden) + routing)
+    # The operands of every product, and the float32 steps of the norms and the gates.
+    hidden, routed = share.hidden + routed_hidden, 0 if share.exchanged else share.routed
+    operands = 3 * share.residual + share.queries + share.keys + share.attended + hidden + routed
+    return narrow * share.gathered + rows * (narrow * operands + 4 * (6 * share.residual + 5 * hidden) + routing)
 
 
 def _working(share: Share, rows: float, narrow: int) -> float:
-    numbers = share.products + share.attended + 3 * share.hidden + 4 * share.residual + 3 * share.routed
+    """One layer's gathered weights and their float32 gradients, with its activations and some of their gradients."""
+    numbers = share.products + share.attended + share.keys + share.hidden + 4 * share.residual
+    numbers += 3 * share.routed + 3 * share.routed_hidden
     return (narrow + 4) * share.gathered + rows * narrow * numbers

@@ -26,7 +26,7 @@ from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.sharding_check import check_division, check_sharding
 from llmtrain.trainer.tensors import describe_activations, describe_weights
 
-MARGIN = 0.85  # of a device's capacity: the memory model may fall 15% short of the compiler
+MARGIN = 0.9  # of a device's capacity; the rest is for the memory model's error
 BEAM = 12
 MOST_MESHES = 1200
 AXIS_PENALTY = 1.005  # of two layouts that are about as fast, the simpler one is the safer bet

@@ -32,15 +32,15 @@ class Share:
     stored: int = 0  # weights, as the state holds them
     moments: int = 0
     gathered: int = 0  # weights, as the products use them
-    experts: int = 0  # the part of `gathered` that is routed experts
     transposed: int = 0  # the part of `stored` that is gathered along a later dimension
+    orthogonalized: list[tuple[int, int]] = field(default_factory=list)  # Muon's weights: stored, and one matrix
     tokens: float = 0
     residual: float = 0
     products: float = 0  # the outputs that train.remat=minimal keeps
     queries: float = 0
     keys: float = 0  # and values, for the whole length
     attended: float = 0
-    hidden: float = 0  # of the gated MLPs that every token passes
+    hidden: float = 0  # of the gated MLPs that every token passes; for the vocabulary, its ids
     routed: float = 0  # the inputs of the routed experts
     routed_hidden: float = 0
     routing: float = 0
@@ -93,7 +93,9 @@ def _add_weight(share: Share, config: Config, layout: Layout, name: str, param: 
     stored, used = (math.prod(shape) // size(sum(axes, ())) for axes in (spec, split))
 
     share.stored += stored
-    share.moments += stored * (1 if config.optimizer.name == "muon" and is_hidden_matrix(name, param) else 2)
+    muon = config.optimizer.name == "muon" and is_hidden_matrix(name, param)
+    share.moments += stored * (1 if muon else 2)
+    share.orthogonalized += [(stored, math.prod(shape[routed:]))] * muon
     share.sums["all-reduce", without(token_axes, sum(spec, ()))] += 4 * stored
     if len(shape) == 1:
         return
@@ -102,7 +104,6 @@ def _add_weight(share: Share, config: Config, layout: Layout, name: str, param: 
     share.gathers["all-gather", gathered_over] += narrow * used
     share.scatters["reduce-scatter", gathered_over] += 4 * used
     if routed and moe:
-        share.experts += used
         share.expert_flops += 2 * tokens * moe.top_k * used / (moe.experts / size(split[0]))
         return
     if name == "embedding":
@@ -115,7 +116,10 @@ def _add_weight(share: Share, config: Config, layout: Layout, name: str, param: 
     elif stacked:
         inputs, outputs = (tokens * length / size(axes) for length, axes in zip(shape, split, strict=True))
         share.flops += 2 * tokens * used
-        share.products += outputs * (".down." not in name)  # only the next layer reads the last product
+        if ".out." in name:  # kept in the layout of the residual stream, which it joins
+            share.products += config.train.seq_len * shape[1] / size(sum(layout.spec(RESIDUAL), ()))
+        elif ".down." not in name:  # only the next layer reads the last product
+            share.products += outputs
         share.hidden += outputs * (".up." in name)
         share.forward["all-reduce", split[0]] += narrow * outputs
         # Products that share an input sum its gradient once.
