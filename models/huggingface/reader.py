@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from safetensors import SafetensorError, safe_open
 
 from llmtrain.models.huggingface.config import fp8_blocks
 from llmtrain.models.huggingface.names import OUTER, Piece, pieces
@@ -93,6 +92,8 @@ class Reader:
         return stored
 
     def _header(self, filename: str) -> dict[str, Stored]:
+        from safetensors import SafetensorError, safe_open  # late, as a run from random weights needs none
+
         if filename not in self._headers:
             if Path(filename).name != filename or not (path := self.files.path(filename)):
                 raise UserError(f"{self.files.name} lacks the file {filename}. Download or save the model again.")
