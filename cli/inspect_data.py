@@ -1,6 +1,7 @@
 """llmtrain inspect-data"""
 
 import json
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from itertools import chain, product
@@ -18,6 +19,7 @@ from llmtrain.data.survey import measure_throughput, survey
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.schema import SYNTHETIC
+from llmtrain.trainer.host_shares import batch_parts
 from llmtrain.trainer.plan import Plan
 
 Arguments = Annotated[
@@ -76,15 +78,16 @@ def _with_path_as_override(arguments: list[str]) -> list[str]:
     return [*overrides, f"data.path={json.dumps(paths, ensure_ascii=False)}"] if paths else overrides
 
 
-def _rows_of(host: int, plan: Plan) -> range:
-    rows = plan.config.train.rows // plan.hosts
-    return range(host * rows, (host + 1) * rows)
+def _rows_by_host(plan: Plan) -> Iterator[list[int]]:
+    parts, held = batch_parts(plan.layout, plan.hosts)
+    rows = plan.config.train.rows // parts
+    return ([row for part in own for row in range(part * rows, (part + 1) * rows)] for own in held)
 
 
 def _dump(plan: Plan, corpus: Corpus) -> None:
     sources = [SharedSource(plan.config, source, plan.tokenizer) for source in corpus.sources]
-    for host in range(plan.hosts):
-        for source, lane in product(sources, _rows_of(host, plan)):
+    for host, lanes in enumerate(_rows_by_host(plan)):
+        for source, lane in product(sources, lanes):
             for file, row, value in chain.from_iterable(source.read_blocks(lane, epoch=0)):
                 content = {"text": None, "ids": value.tolist()} if isinstance(value, np.ndarray) else {"text": value}
                 print(json.dumps({"host": host, "file": file, "row": row, **content}))
@@ -93,7 +96,7 @@ def _dump(plan: Plan, corpus: Corpus) -> None:
 def _time_first_host(plan: Plan) -> dict[str, float]:
     from llmtrain.data.loader import training_batches
 
-    with closing(training_batches(plan.config, plan.corpus, plan.tokenizer, _rows_of(0, plan))) as batches:
+    with closing(training_batches(plan.config, plan.corpus, plan.tokenizer, next(_rows_by_host(plan)))) as batches:
         return measure_throughput(batches)
 
 

@@ -21,3 +21,7 @@ def main() -> None:
     from llmtrain.cli.app import app
 
     app()
+
+
+if __name__ == "__main__":
+    main()

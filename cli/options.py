@@ -1,19 +1,16 @@
 """The options that the commands share, and the step from them to a printed plan."""
 
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 from llmtrain.cli.mesh_view import print_mesh
 from llmtrain.cli.output import plural, say
-from llmtrain.cli.plan_view import print_job, print_row_plan
+from llmtrain.cli.plan_view import print_row_plan
 from llmtrain.presets.layout import fewest_devices
 from llmtrain.trainer.plan import Plan, make_plan, resolve_config
-
-if TYPE_CHECKING:
-    from llmtrain.trainer.step import Trainer
 
 MAX_DEVICES = 65_536
 
@@ -52,8 +49,8 @@ def show_plan(
     elif not devices:
         from llmtrain.trainer.devices import local_devices
 
-        devices, kind = local_devices(fewest)
-        if kind == "cpu" and devices > 1:
+        devices, kind = local_devices(math.lcm(hosts, fewest))
+        if kind == "cpu" and devices > hosts:
             say(console, f"This machine has no accelerator: simulating {devices} devices on its CPU.", "yellow")
         kind += " device"
     plan = make_plan(config, devices, hosts)
@@ -67,14 +64,3 @@ def print_config(console: Console, plan: Plan) -> None:
 
     settings = plan.config.model_dump(mode="json")
     console.out("# Resolved config\n" + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120))
-
-
-def build_trainer(console: Console, plan: Plan, simulate: bool) -> "Trainer":
-    from llmtrain.trainer.devices import simulate_devices
-    from llmtrain.trainer.step import Trainer
-
-    if simulate:
-        simulate_devices(plan.layout.devices)
-    trainer = Trainer(plan)
-    print_job(console, trainer)
-    return trainer

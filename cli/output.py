@@ -1,6 +1,5 @@
 """Consoles that print users' text as it is, and the form in which errors reach them."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -51,23 +50,28 @@ def make_table(title: str, *columns: str) -> Table:
     return table
 
 
+def explain(error: BaseException) -> tuple[str, int] | None:
+    """The message and exit code for an error that is no bug."""
+    if isinstance(error, UserError):
+        return str(error), BAD_INPUT
+    if isinstance(error, OSError):
+        where = error.filename or "A file"
+        return f"{where}: {error.strerror or error}. Check the path, its permissions and free space.", 1
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error).lower()):
+        return f"Out of memory. {MEMORY_ADVICE}", DOES_NOT_FIT
+    return None
+
+
 @contextmanager
 def short_errors() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
-        fail(str(error), BAD_INPUT)
-    except OSError as error:
-        if error.errno == errno.EPIPE:
-            raise  # typer ends quietly when the reader of a pipe has left
-        fail(
-            f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its permissions and free space.",
-            1,
-        )
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+    except BrokenPipeError:
+        raise  # typer ends quietly when the reader of a pipe has left
+    except Exception as error:
+        if not (explained := explain(error)):
             raise
-        fail(f"Out of memory. {MEMORY_ADVICE}", DOES_NOT_FIT)
+        fail(*explained)
 
 
 def fail(message: str, code: int) -> None:

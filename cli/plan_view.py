@@ -1,6 +1,7 @@
 """Shows a plan: each host's rows, and the job."""
 
 import math
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from llmtrain.cli.output import make_table, plural, printable, say
-from llmtrain.data.sharding import compute_file_sharding
+from llmtrain.data.sharding import compute_file_sharding, joined_reads
+from llmtrain.trainer.host_shares import batch_parts
 from llmtrain.trainer.plan import Plan
 
 if TYPE_CHECKING:
@@ -21,15 +23,17 @@ PICTURE_WIDTH = 32
 
 def host_reads(plan: Plan, files: int | None = None) -> list[dict[str, Any]]:
     """Each host's rows in the first epoch; for a number of imagined `files`, fractions of a file."""
+    parts, held = batch_parts(plan.layout, plan.hosts)
     if files:
         names = [f"file-{index}" for index in range(files)]
-        shares = compute_file_sharding([plan.hosts] * files, plan.hosts)
+        shares = compute_file_sharding([parts] * files, parts)
     else:
         names = [file.name for file in plan.corpus.files] if plan.corpus else []
-        shares = plan.corpus.reads(plan.hosts) if plan.corpus else [[]] * plan.hosts
+        shares = plan.corpus.reads(parts) if plan.corpus else [[]] * parts
+    shares = [joined_reads(read for part in own for read in shares[part]) for own in held]
 
     def bound(row: int) -> float:
-        return row / plan.hosts if files else row
+        return row / parts if files else row
 
     return [
         {
@@ -55,7 +59,7 @@ def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
         "reads",
     )
     hosts = host_reads(plan, files)
-    sizes: dict[str, float] = {read["file"]: read["stop"] for host in hosts for read in host["reads"]}
+    sizes: dict[str, float] = {read["file"]: read["stop"] for read in host_reads(replace(plan, hosts=1), files)[0]["reads"]}
     for host in hosts if len(hosts) <= SHOWN_HOSTS else [*hosts[: SHOWN_HOSTS - 1], hosts[-1]]:
         if host["host"] >= SHOWN_HOSTS:
             rows.add_row("...", "", "", f"{plural(len(hosts) - SHOWN_HOSTS, 'more host')}; shard-plan --json lists all")
@@ -101,9 +105,13 @@ def print_job(console: Console, trainer: "Trainer") -> None:
     model, train, optimizer = trainer.config.model, trainer.config.train, trainer.config.optimizer
     total = sum(math.prod(param.shape) for param in trainer.params.values())
     active = f" ({active_parameters(model, trainer.params):,} a token)" if model.moe else ""
-    say(console, f"Model: {model.name}, {total:,} parameters{active}, vocabulary {model.vocab_size:,}")
+    start = f", from {model.init_from}" if model.init_from else ""
+    say(console, f"Model: {model.name}, {total:,} parameters{active}, vocabulary {model.vocab_size:,}{start}")
     say(
         console,
         f"Training: {plural(train.steps, 'step')} of {train.batch_size:,} x {train.seq_len:,} tokens in {train.dtype}; "
-        f"learning rate {optimizer.learning_rate:g}, {optimizer.warmup_steps:,} warm-up steps, {optimizer.schedule}",
+        f"{optimizer.name}, learning rate {optimizer.learning_rate:g}, {optimizer.warmup_steps:,} warm-up steps, "
+        f"{optimizer.schedule}",
     )
+    for note in trainer.compute.kernels.notes:
+        say(console, note, "yellow")

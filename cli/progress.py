@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console, Group
@@ -17,7 +18,10 @@ CURVE_ROWS, CURVE_COLUMNS = 6, 64
 
 
 def show_training(console: Console, steps: Iterator[Metrics], done: int, total: int) -> None:
-    (_show_live if console.is_terminal and not console.is_dumb_terminal else _show_lines)(console, steps, done, total)
+    if console.is_terminal and not console.is_dumb_terminal:
+        _show_live(console, steps, done, total)
+    else:
+        deque(with_lines(console, steps, total), maxlen=0)
 
 
 def step_line(metrics: Metrics, total: int) -> str:
@@ -36,12 +40,15 @@ def _stands_out(metrics: Metrics) -> bool:
     return "eval_loss" in metrics or metrics["skipped"]
 
 
-def _show_lines(console: Console, steps: Iterator[Metrics], done: int, total: int) -> None:
+def with_lines(console: Console, steps: Iterator[Metrics], total: int) -> Iterator[Metrics]:
+    """Passes the steps on, and prints a line for one of them now and then."""
     due, unshown = 0.0, None
-    for unshown in steps:
+    for metrics in steps:
+        unshown = metrics
         if _stands_out(unshown) or time.monotonic() >= due:
             say(console, step_line(unshown, total))
             due, unshown = time.monotonic() + SECONDS_BETWEEN_LINES, None
+        yield metrics
     if unshown:
         say(console, step_line(unshown, total))
 

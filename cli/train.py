@@ -1,82 +1,180 @@
 """llmtrain train"""
 
+import math
 import shlex
+import sys
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
-from llmtrain.cli.options import (
-    Devices,
-    DryRun,
-    Overrides,
-    Presets,
-    build_trainer,
-    print_config,
-    show_plan,
-)
+from llmtrain.cli.hosts import find_place, joined, launch
+from llmtrain.cli.options import MAX_DEVICES, Devices, DryRun, Overrides, Presets, print_config, show_plan
 from llmtrain.cli.output import make_console, say
+from llmtrain.cli.plan_view import print_job
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import DeviceCountError
+from llmtrain.trainer.agreement import check_same_job
+from llmtrain.trainer.cluster import Address
+from llmtrain.trainer.compile_cache import use_compile_cache
+from llmtrain.trainer.hosts import Hosts
+from llmtrain.trainer.local_hosts import die_with_launcher, move_output_to
+from llmtrain.trainer.plan import Plan, resolve_config
 from llmtrain.trainer.run_folder import RunFolder
 
 StopAt = Annotated[
     int | None, typer.Option(min=1, metavar="STEP", help="Save and exit after this step. The schedule stays the same.")
 ]
+HostCount = Annotated[
+    int | None,
+    typer.Option(min=1, max=MAX_DEVICES, help="Start this many local processes. In a cluster, the job's size."),
+]
+Restarts = Annotated[int, typer.Option(min=0, help="Relaunch a local job this often after it loses a process.")]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Join a job by hand: host 0's address, and a free port there.")
+]
+HostId = Annotated[int | None, typer.Option(min=0, help="This host's number from 0, with --coordinator.")]
+Launched = Annotated[bool, typer.Option("--launched", hidden=True)]
+
+
+@dataclass(frozen=True)
+class Command:
+    """The job as it was typed, without what holds for one launch only."""
+
+    presets: list[str]
+    overrides: list[str]
+    devices: int | None
+    hosts: int | None
+    restarts: int
+
+    def setting(self, *more: str) -> "Command":
+        keys = {setting.partition("=")[0] for setting in more}
+        return replace(
+            self, overrides=[*(item for item in self.overrides if item.partition("=")[0] not in keys), *more]
+        )
+
+    def words(self) -> list[str]:
+        words = ["train", *(word for preset in self.presets for word in ("--preset", preset))]
+        for option in ("devices", "hosts", "restarts"):
+            words += [f"--{option}", str(value)] if (value := getattr(self, option)) else []
+        return words + self.overrides
+
+    def __str__(self) -> str:
+        return shlex.join(["llmtrain", *self.words()])
 
 
 def train(
     overrides: Overrides = None,
     presets: Presets = None,
     devices: Devices = None,
+    hosts: HostCount = None,
     stop_at: StopAt = None,
+    restarts: Restarts = 0,
+    coordinator: Coordinator = None,
+    host_id: HostId = None,
     dry_run: DryRun = False,
+    launched: Launched = False,
 ) -> None:
-    """Train a model, or resume the one in run.dir."""
+    """Train a model, or resume the one in run.dir. Started by a cluster's scheduler, it joins that job."""
+    if launched:
+        die_with_launcher()
     console = make_console()
+    command = Command(presets or [], overrides or [], devices, hosts, restarts)
+    place = find_place(hosts, coordinator, host_id)
+    config = resolve_config(command.presets, command.overrides)
+    if place and restarts and not launched:
+        raise UserError(
+            "--restarts relaunches local jobs only. In a cluster, have the scheduler run the command again."
+        )
+    if place and not launched:
+        command = replace(command, hosts=None)  # on its own, --hosts would start local processes
+    if not place and not dry_run and ((hosts or 1) > 1 or restarts):
+        folder = RunFolder(config.run.dir) if config.run.dir else RunFolder.new(config.model.name)
+        _launch(console, command.setting(f"run.dir={folder.path}"), folder, stop_at)
+
+    with joined(place, config.run.timeout, simulate=bool(devices), launched=launched) as job:
+        if place and hosts and hosts != job.count:
+            raise UserError(f"The scheduler started {job.count} hosts, not {hosts}. Leave --hosts out.")
+        console.quiet = not (job.is_first or launched)
+        plan = _show_plan(console, command, job.count if place else hosts or 1)
+        if not dry_run:
+            use_compile_cache(config.run.compile_cache)
+        check_same_job(plan, stop_at, job)
+        code = _train(console, command, plan, job, stop_at, dry_run, launched)
+    raise typer.Exit(code)
+
+
+def _launch(console: Console, command: Command, folder: RunFolder, stop_at: int | None) -> None:
+    def host_command(address: Address) -> list[str]:
+        words = replace(command, hosts=address.hosts).words()
+        words += ["--coordinator", address.coordinator, "--host-id", str(address.index), "--launched"]
+        return [
+            sys.executable,
+            "-P",
+            "-m",
+            "llmtrain.cli.launch",
+            *words,
+            *(["--stop-at", str(stop_at)] * bool(stop_at)),
+        ]
+
+    launch(console, host_command, command.hosts or 1, command.restarts, folder, str(command))
+
+
+def _show_plan(console: Console, command: Command, hosts: int) -> Plan:
     try:
-        plan = show_plan(console, presets, overrides, devices)
+        return show_plan(console, command.presets, command.overrides, command.devices, hosts)
     except DeviceCountError as error:
-        here = _command_line(presets, overrides, devices, *error.fitting)
-        simulated = _command_line(presets, overrides, error.fewest)
+        here, simulated = command.setting(*error.fitting), replace(command, devices=math.lcm(error.fewest, hosts))
         raise UserError(f"{error}\nOn these devices:\n  {here}\nSimulated, as it is:\n  {simulated}") from None
+
+
+def _train(
+    console: Console, command: Command, plan: Plan, hosts: Hosts, stop_at: int | None, dry_run: bool, launched: bool
+) -> int:
+    from llmtrain.trainer.devices import simulate_devices
+    from llmtrain.trainer.step import Trainer
+
     config = plan.config
-    trainer = build_trainer(console, plan, simulate=bool(devices))
+    if command.devices:
+        simulate_devices(command.devices)
+    trainer = Trainer(plan)
+    print_job(console, trainer)
     if dry_run:
         print_config(console, plan)
         if config.run.dir:
             RunFolder(config.run.dir).check_resume(plan.record())
-        return
+        return 0
 
-    from llmtrain.cli.progress import show_training
+    from llmtrain.cli.progress import show_training, with_lines
     from llmtrain.trainer.loop import open_run
 
-    folder = RunFolder(config.run.dir) if config.run.dir else RunFolder.new(config.model.name)
-    resume = _command_line(presets, overrides, devices, f"run.dir={folder.path}")
-    with open_run(trainer, folder) as run:
+    folder = RunFolder(config.run.dir or hosts.from_first(str(RunFolder.new(config.model.name).path)))
+    resume = f"Resume with: {command.setting(f'run.dir={folder.path}')}"
+    if hosts.count > 1 and not launched:
+        resume = f"Launch the hosts as before.\n{resume}"
+    with open_run(trainer, folder, hosts) as run:
+        if launched:
+            move_output_to(folder.local / "logs" / f"host-{hosts.index}.log", display=hosts.is_first)
         say(console, f"Run folder: {folder.path}" + (f", resuming after step {run.step:,}" if run.step else ""))
-        for change in run.changes:
-            say(console, f"Changed {change}", "yellow")
-        if not config.run.dir:
-            say(console, f"Resume with: {resume}")
+        for note in run.notes:
+            say(console, note, "yellow")
+        if not config.run.dir or (launched and not run.step):
+            say(console, resume)
         if not plan.validation:
             say(console, "Set data.eval_path to get a validation loss.", "dim")
         with closing(run.train(stop_at)) as steps:
-            show_training(console, steps, run.step, config.train.steps)
+            total = config.train.steps
+            shown = with_lines(make_console(stderr=True), steps, total) if launched and hosts.is_first else steps
+            show_training(console, shown, run.step, total)
 
-    saved = f"Checkpoint: {folder.checkpoints / str(run.step)}"
+    saved = f"Checkpoint: {folder.checkpoints / str(run.step)}" if run.step else "There is no checkpoint."
     if run.step >= config.train.steps:
         say(console, f"Finished at step {run.step:,}. {saved}", "green")
     elif run.data_ended:
         say(console, f"Finished at step {run.step:,}, where data.epochs={config.data.epochs} ends. {saved}", "green")
     else:
-        say(console, f"Stopped at step {run.step:,}. {saved}\nResume with: {resume}", "yellow")
-        raise typer.Exit(128 + run.stop_signal if run.stop_signal else 0)
-
-
-def _command_line(presets: list[str] | None, overrides: list[str] | None, devices: int | None, *more: str) -> str:
-    """The same job, with `more` settings in place of any for the same keys."""
-    keys = {setting.partition("=")[0] for setting in more}
-    words = ["llmtrain", "train", *(word for preset in presets or () for word in ("--preset", preset))]
-    words += ["--devices", str(devices)] if devices else []
-    return shlex.join([*words, *(item for item in overrides or () if item.partition("=")[0] not in keys), *more])
+        say(console, f"Stopped at step {run.step:,}. {saved}\n{resume}", "yellow")
+        return 128 + run.stop_signal if run.stop_signal else 0
+    return 0

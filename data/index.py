@@ -10,7 +10,7 @@ import numpy as np
 
 from llmtrain.data.files import DataFile
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.paths import local_path
+from llmtrain.presets.paths import cache_folder, local_path
 
 # Yields each row's offset, size in bytes, and the running checksum of the rows so far.
 Scan = Callable[[], Iterator[tuple[int, int, int]]]
@@ -22,7 +22,7 @@ def cache_entry(folder: str | None, file: DataFile, kind: str, write: Callable[[
     """The path of something derived from `file`. Of the processes that share the folder, only one writes it."""
     from filelock import FileLock
 
-    cache = local_path(folder or os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/llmtrain")
+    cache = local_path(folder) if folder else cache_folder()
     path = cache / hashlib.sha256(repr((file.name, file.size, file.stamp, kind)).encode()).hexdigest()[:32]
     if not path.exists():
         try:

@@ -1,7 +1,7 @@
 """Which rows each reader takes. The printed plan and the loader both come from here."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,3 +42,13 @@ def cut_into_spans(read: Read, seek_points: Sequence[int] | None, rows: int) -> 
         else seek_points[bisect_right(seek_points, start) : bisect_left(seek_points, stop)]
     )
     return [Read(file, first, last) for first, last in pairwise([start, *inside, stop]) if first < last]
+
+
+def joined_reads(reads: Iterable[Read]) -> list[Read]:
+    """The same rows in order, with reads that touch made into one."""
+    joined: list[Read] = []
+    for read in sorted(reads):
+        if joined and (joined[-1].file, joined[-1].stop) == (read.file, read.start):
+            read = read._replace(start=joined.pop().start)
+        joined.append(read)
+    return joined

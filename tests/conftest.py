@@ -15,10 +15,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def compiled_programs(tmp_path_factory):
+    return tmp_path_factory.mktemp("compiled")
+
+
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(request, tmp_path, monkeypatch, compiled_programs):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    for name in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NODELIST", "TPU_WORKER_HOSTNAMES", "KUBERNETES_SERVICE_HOST"):
+        monkeypatch.delenv(name, raising=False)  # the tests may themselves run in a cluster
+    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
+    if "executable" in request.fixturenames:
+        (tmp_path / ".cache/llmtrain").mkdir(parents=True)
+        (tmp_path / ".cache/llmtrain/compiled").symlink_to(compiled_programs)
 
 
 @pytest.fixture(scope="session")

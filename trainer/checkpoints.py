@@ -5,10 +5,12 @@ import json
 import logging
 import re
 import sys
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +19,11 @@ from etils import epath
 from jax import Array, lax
 
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.hosts import FOREVER_MS, Hosts
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import TrainState
+
+POSITION = "data"  # its name among the checksums
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
@@ -28,14 +33,14 @@ def by_name(state: TrainState) -> dict[str, Any]:
 
 
 @jax.jit
-def _checksum(array: Array) -> Array:
+def _sum_words(arrays: dict[str, Array]) -> dict[str, Array]:
     """The same on any mesh, since integers add in any order. Orbax does not notice changed bytes itself."""
-    words = lax.bitcast_convert_type(array, jnp.uint32)
-    return (words ^ (words >> 15)).sum()
+    words = {name: lax.bitcast_convert_type(array, jnp.uint32) for name, array in arrays.items()}
+    return {name: (each ^ (each >> 15)).sum() for name, each in words.items()}
 
 
 def _checksums(arrays: dict[str, Array]) -> dict[str, int]:
-    return {name: int(_checksum(array)) for name, array in arrays.items()}  # one at a time, as in validation_loss
+    return {name: int(total) for name, total in jax.device_get(_sum_words(arrays)).items()}
 
 
 @functools.cache
@@ -52,95 +57,148 @@ def _report_failures_once() -> None:
     sys.unraisablehook = show_others
 
 
-def read_weights(folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct]) -> tuple[int, dict[str, Array]]:
-    """The step of the newest checkpoint and its `wanted` arrays. It changes nothing, so a job may be training there."""
-    _report_failures_once()
-    while steps := folder.saved_steps():
+class Restored(NamedTuple):
+    state: TrainState
+    position: dict[str, Any]
+    notes: list[str]  # on newer checkpoints that were passed over
+
+
+def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored | None:
+    """The newest sound checkpoint, laid out like `abstract`. Newer ones are set aside, once it has been read."""
+    wanted, faults = by_name(abstract), {}
+    for step in reversed(hosts.from_first(folder.saved_steps())):
+        path = folder.checkpoints / str(step)
+        try:
+            arrays, position = _read(path, wanted, hosts, whole=True)
+        except _Unreadable as error:
+            faults[path] = str(error)
+            continue
+        notes = []
+        for damaged, fault in faults.items():
+            aside = f"{damaged.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
+            notes.append(f"The checkpoint {damaged} cannot be restored: {fault}. It is kept as {aside}.")
+            if hosts.is_first:
+                damaged.rename(damaged.parent / aside)
+        hosts.gather()
+        return Restored(
+            jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in wanted]), position, notes
+        )
+    for path, fault in faults.items():
+        raise UserError(
+            f"The checkpoint {path} cannot be restored: {fault}. There is no older one that can. "
+            f"Mend it, or move {folder.checkpoints} away to start again from step 0."
+        )
+    return None
+
+
+def read_weights(
+    folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: int | None = None
+) -> tuple[int, dict[str, Array]]:
+    """The step and `wanted` arrays of a checkpoint, by default the newest. A job may be training there meanwhile."""
+    while steps := [step] if step else folder.saved_steps():
         path = folder.checkpoints / str(steps[-1])
         try:
-            with _reported(f"The checkpoint {path} cannot be read", "Move it away to use the one before."):
-                return steps[-1], _read_arrays(path, wanted)
-        except UserError:
-            if folder.saved_steps()[-1:] == steps[-1:]:  # or else a job has replaced it meanwhile
-                raise
+            return steps[-1], _read(path, wanted, Hosts(), whole=False)[0]
+        except _Unreadable as error:
+            if steps[-1] in folder.saved_steps():
+                raise UserError(
+                    f"The checkpoint {path} cannot be read: {error}. Move it away to use the one before."
+                ) from None
+            if step:
+                raise UserError(
+                    f"A job has removed {path} meanwhile. Try again, or raise its checkpoint.keep."
+                ) from None
     raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
 
 
-def _read_arrays(path: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-    as_stored = {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
-    request = ocp.args.PyTreeRestore(wanted, restore_args=as_stored, partial_restore=True)
-    arrays = ocp.PyTreeCheckpointHandler().restore(epath.Path(path / "state"), args=request)
-    stored = json.loads((path / "checksums" / "metadata").read_bytes())
-    if absent := wanted.keys() - stored.keys():
-        raise ValueError(f"{min(absent)} is absent there")
+class _Unreadable(Exception):
+    """Raised on all hosts alike."""
+
+
+def _read(path: Path, wanted: dict[str, Any], hosts: Hosts, whole: bool) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and the data position. With `whole`, an array that is not wanted is an error too."""
+    _report_failures_once()
+    handler, state, fault = ocp.PyTreeCheckpointHandler(), epath.Path(path / "state"), None
+    try:
+        checksums, position = (json.loads((path / item / "metadata").read_bytes()) for item in ("checksums", "data"))
+        stored = handler.metadata(state).tree
+        for name in sorted(wanted.keys() | (stored.keys() if whole else ())):
+            was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
+            if was != now:
+                raise ValueError(f"{name} is {was} there and {now} in this model")
+        placed = {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
+        arrays = handler.restore(state, args=ocp.args.PyTreeRestore(wanted, restore_args=placed, partial_restore=True))
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+        fault = _reason(error)
+    if faults := hosts.gather(fault):
+        raise _Unreadable(faults[min(faults)])
     for name, total in _checksums(arrays).items():
-        if arrays[name].shape != wanted[name].shape:
-            raise ValueError(f"{name} is {arrays[name].shape} there and {wanted[name].shape} in this model")
-        if total != stored[name]:
-            raise ValueError(f"{name} is damaged, as its checksum has changed")
-    return arrays
+        if total != checksums.get(name):
+            raise _Unreadable(f"{name} is damaged, as its checksum has changed")
+    if whole and checksums.get(POSITION, _position_sum(position)) != _position_sum(position):
+        raise _Unreadable("the data position is damaged, as its checksum has changed")
+    return arrays, position
+
+
+def _position_sum(position: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(position, sort_keys=True).encode())
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
+    """Writes them. Every host must make the same calls."""
+
+    def __init__(self, folder: RunFolder, keep: int) -> None:
         self.folder = folder
         _report_failures_once()
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self.manager = ocp.CheckpointManager(folder, options=options, item_names=("state", "data", "checksums"))
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep,
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(FOREVER_MS // 1000, post_finalization_callback=folder.make_durable),
+        )
+        # Compression would save a fourteenth of the bytes, for more CPU time than all the rest of a save.
+        handlers = {"state": ocp.PyTreeCheckpointHandler(use_compression=False)}
+        handlers |= {name: ocp.JsonCheckpointHandler() for name in ("data", "checksums")}
+        with self._writing():
+            self.manager = ocp.CheckpointManager(folder.checkpoints, options=options, item_handlers=handlers)
 
     def save(self, step: int, state: TrainState, position: dict[str, Any]) -> None:
         """Returns once the state is copied. It is written in the background, and appears whole or not at all."""
-        if step == self.manager.latest_step():
-            return
         arrays = by_name(state)
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(arrays),
+            state=ocp.args.PyTreeSave(arrays),
             data=ocp.args.JsonSave(position),
-            checksums=ocp.args.JsonSave(_checksums(arrays)),
+            checksums=ocp.args.JsonSave(_checksums(arrays) | {POSITION: _position_sum(position)}),
         )
         with self._writing():
             self.manager.save(step, args=items, force=True)
 
-    def restore(self, abstract: TrainState) -> tuple[TrainState, dict[str, Any]] | None:
-        """The newest checkpoint, laid out like `abstract`, or None if there is none."""
-        step = self.manager.latest_step()
-        if step is None:
-            return None
-        wanted = by_name(abstract)
-        instead = "resume from the one before" if len(self.manager.all_steps()) > 1 else "start again from step 0"
-        with _reported(f"The checkpoint {self.folder / str(step)} cannot be restored", f"Move it away to {instead}."):
-            stored = ocp.StandardCheckpointHandler().metadata(self.manager.directory / str(step) / "state").tree
-            for name in sorted(wanted.keys() | stored.keys()):
-                was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
-                if was != now:
-                    raise ValueError(f"{name} is {was} there and {now} in this model")
-            items = ocp.args.Composite(
-                state=ocp.args.StandardRestore(wanted), data=ocp.args.JsonRestore(), checksums=ocp.args.JsonRestore()
-            )
-            restored = self.manager.restore(step, args=items)
-            for name, total in _checksums(restored.state).items():
-                if total != restored.checksums[name]:
-                    raise ValueError(f"{name} is damaged, as its checksum has changed")
-        state = jax.tree.unflatten(jax.tree.structure(abstract), [restored.state[name] for name in wanted])
-        return state, restored.data
+    def check(self) -> None:
+        """Raises if the save in the background has failed."""
+        with self._writing():
+            self.manager.check_for_errors()
 
     def close(self) -> None:
         with self._writing():
             self.manager.close()
 
-    def _writing(self) -> Any:
-        fix = "The older ones are whole. Free some space, or mend the disk, and run the command again."
-        return _reported(f"A checkpoint could not be written to {self.folder}", fix)
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:
+            raise UserError(
+                f"A checkpoint could not be written to {self.folder.checkpoints}: {_reason(error)}. "
+                "The older ones are whole. Free some space, or mend the disk, and run the command again."
+            ) from None
 
 
-@contextmanager
-def _reported(problem: str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        # TensorStore's messages are a chain of quoted paths, then the cause, then its own source locations.
-        reason = " ".join(re.sub(r'"[^"]*/[^"]*"|\[(source|tensorstore).*', "", str(cause), flags=re.DOTALL).split())
-        raise UserError(f"{problem}: {reason:.300}. {fix}") from None
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    # TensorStore's messages are a chain of quoted paths, then the cause, then its own source locations.
+    words = re.sub(r'"[^"]*/[^"]*"|\[(source|tensorstore).*', "", str(error), flags=re.DOTALL).split()
+    return " ".join(words)[:300].rstrip(".") or type(error).__name__

@@ -7,29 +7,33 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.hardware import GPU_MEMORY_SHARE
 from llmtrain.presets.layout import Layout
 
 MAX_SIMULATED_DEVICES = 4096  # each one is a thread
 
 
 def local_devices(wanted: int) -> tuple[int, str]:
-    """The number and kind of this machine's accelerators. Without any, `wanted` CPU devices stand in."""
+    """The number and kind of the job's accelerators. Without any, `wanted` CPU devices stand in."""
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # the older name; JAX refuses to have both
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     count_is_set = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
     if 1 < wanted <= MAX_SIMULATED_DEVICES and not count_is_set:
-        jax.config.update("jax_num_cpu_devices", wanted)
+        jax.config.update("jax_num_cpu_devices", wanted // global_state.num_processes)
     return jax.device_count(), jax.devices()[0].device_kind
 
 
 def simulate_devices(count: int) -> None:
-    """Must come before anything else that starts JAX's devices."""
+    """`count` is for all hosts together. It must come before anything else that starts JAX's devices."""
     if count > MAX_SIMULATED_DEVICES:
         raise UserError(f"At most {MAX_SIMULATED_DEVICES} devices can be simulated. shard-plan takes larger meshes.")
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", count)
+    jax.config.update("jax_num_cpu_devices", count // global_state.num_processes)
 
 
 def make_mesh(layout: Layout, available: Sequence[Any]) -> Mesh:

@@ -2,56 +2,82 @@
 
 import signal
 import time
+from collections import deque
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from llmtrain.data.loader import training_batches
 from llmtrain.data.packing import Batch, validation_batches
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.checkpoints import Checkpoints
+from llmtrain.trainer.agreement import check_folder_is_shared
+from llmtrain.trainer.checkpoints import Checkpoints, restore
 from llmtrain.trainer.cost import flops_per_token, peak_flops
+from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.metrics import Metrics, MetricsLog
+from llmtrain.trainer.profiler import Profiler
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.signals import on_stop_signals
 from llmtrain.trainer.step import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 10
 
 
 class Run:
-    """A run that is open for training: new, or restored from its folder's newest checkpoint."""
+    """A run that is open for training: new, or restored from its folder's newest checkpoint.
 
-    def __init__(self, trainer: Trainer, folder: RunFolder, resources: ExitStack) -> None:
+    Every host has one, and makes the same calls. The first host holds the folder and writes the logs.
+    """
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, hosts: Hosts, resources: ExitStack) -> None:
         plan = trainer.plan
         config = self.config = plan.config
-        self.trainer = trainer
-        self.stop_signal: int | None = None
-        resources.enter_context(self._stop_on_signals())
-        resources.enter_context(folder.locked())
+        self.trainer, self.hosts = trainer, hosts
+        self.stop_signal: int | None = None  # as the hosts have agreed
+        self._own_signal: int | None = None
+        # Launchers pass on signals that their processes also get directly, so there a second one must do no harm.
+        resources.enter_context(on_stop_signals(self._request_stop, once=hosts.client is None))
         record = plan.record()
-        self.changes = folder.check_resume(record)
-        if not folder.record.exists():
-            folder.write_record(record)  # marks the folder as a run before anything else is put in it
+        self.notes: list[str] = []
+        if hosts.is_first:
+            resources.enter_context(folder.locked())
+            self.notes += [f"Changed {change}" for change in folder.check_resume(record)]
+            if not folder.record.exists():
+                folder.write_record(record)  # marks the folder as a run before anything else is put in it
+        check_folder_is_shared(folder, hosts, config.run.timeout)
+
+        stored_state, _ = trainer.stored_state, trainer.abstract_state  # traced once, before two threads want them
+        self._compiler = ThreadPoolExecutor(1)
+        resources.callback(self._compiler.shutdown, wait=False)
+        has_steps_left = max(folder.saved_steps(), default=0) < config.train.steps
+        self._compiling = self._compiler.submit(trainer.compile_step) if has_steps_left else None
 
         batches = training_batches(config, plan.corpus, plan.tokenizer, trainer.host_rows, trainer.place)
         self.batches = resources.enter_context(closing(batches))
         self.validation = plan.validation and validation_batches(
             plan.validation, plan.tokenizer, config, trainer.host_rows
         )
-        self.checkpoints = resources.enter_context(closing(Checkpoints(folder.checkpoints, config.checkpoint.keep)))
-        if restored := self.checkpoints.restore(trainer.stored_state):
-            stored, position = restored
-            self.state = trainer.from_stored(stored)
-            self.batches.set_state(position)
+        if restored := restore(folder, stored_state, hosts):
+            self.state = trainer.from_stored(restored.state)
+            self.batches.set_state(restored.position)
+            self.notes += restored.notes
         else:
             self.state = trainer.new_state()
-        self.step = int(self.state.step)
-        folder.write_record(record)
-        self.log = resources.enter_context(closing(MetricsLog(folder, self.step)))
+        self.step = int(jax.block_until_ready(self.state).step)
+        self.checkpoints = Checkpoints(folder, config.checkpoint.keep)
+        self.log = None
+        if hosts.is_first:
+            folder.write_record(record)
+            self.log = resources.enter_context(closing(MetricsLog(folder, config, self.step)))
+        resources.callback(self.checkpoints.close)  # before the log's, which may wait for a network
+        profiler = Profiler(
+            folder.tensorboard, config.run.profile_at if hosts.is_first else None, config.run.profile_steps
+        )
+        self.profiler = resources.enter_context(closing(profiler))
 
         peak = peak_flops(trainer.device.device_kind) if config.train.dtype == "bfloat16" else None
         flops = flops_per_token(config.model, trainer.params, config.train.seq_len)
@@ -59,57 +85,84 @@ class Run:
         self.data_ended = False
         self._read_error: Exception | None = None
         self._skipped_in_a_row = 0
+        self._has_validated = False
 
     def train(self, stop_at: int | None) -> Generator[Metrics, None, None]:
         """Yields each step's metrics. Closing it early, like any other orderly end, saves the last step."""
-        train = self.config.train
-        last_step = min(train.steps, stop_at or train.steps)
-        batch = self._next_batch() if self.step < last_step else None
-        if batch is not None:
-            train_step = self.trainer.compile_step()
-        self._last_finish = time.perf_counter()
-        in_flight = None
+        last_step = min(self.config.train.steps, stop_at or self.config.train.steps)
+        if self.step >= last_step:
+            return
+        train_step = (self._compiling or self._compiler.submit(self.trainer.compile_step)).result()
+        steps = self._steps(train_step, last_step)
         try:
-            while batch is not None:
-                previous = in_flight
-                self.state, in_flight = train_step(self.state, batch)
-                self.step += 1
-                position = self.batches.get_state()
-                if previous:  # read one step late, so that the devices always have work queued
-                    yield self._record(self._fetch(previous))
-                batch = self._next_batch() if self.step < last_step and not self.stop_signal else None
-
-                validate = self.data_ended or self.step == train.steps or self.step % train.eval_every == 0
-                save = self.step % self.config.checkpoint.every == 0
-                if validate or save or batch is None:
-                    metrics, in_flight = self._fetch(in_flight), None
-                    if validate and self.validation:
-                        metrics["eval_loss"] = self.trainer.validation_loss(self.state, self.validation)
-                    self._record(metrics)  # before the save, so that a checkpoint never lacks its line
-                    # While steps are being skipped, the older checkpoints may be the only good ones.
-                    if batch is None or (save and not metrics["skipped"]):
-                        self._save(position)
-                    yield metrics
+            for metrics in steps:  # noqa: UP028, as `yield from` would close the steps too
+                yield metrics
         except GeneratorExit:
-            if in_flight:
-                self._record(self._fetch(in_flight))
-            self._save(position)
+            self._request_stop(signal.SIGPIPE)
+            deque(steps, maxlen=0)
             raise
         if self._read_error:
             raise self._read_error
 
+    def _steps(self, train_step: Any, last_step: int) -> Iterator[Metrics]:
+        train = self.config.train
+        batch, in_flight = self._next_batch(), None
+        self._last_finish = time.perf_counter()
+        self.hosts.training = True
+        while batch is not None:
+            previous = in_flight
+            self.profiler.before_step(self.step + 1, self.state)
+            self.hosts.progress += 1
+            with jax.profiler.StepTraceAnnotation("step", step_num=self.step + 1):
+                self.state, in_flight = train_step(self.state, batch)
+            self.step += 1
+            position = self.batches.get_state()
+            if previous:  # read one step late, so that the devices always have work queued
+                yield self._record(self._fetch(previous))
+            self.checkpoints.check()
+            batch = self._next_batch() if self.step < last_step else None
+
+            validate = self.data_ended or self.step == train.steps or self.step % train.eval_every == 0
+            save = self.step % self.config.checkpoint.every == 0
+            if validate or save or batch is None:
+                metrics, in_flight = self._fetch(in_flight), None
+                if validate and self.validation:
+                    metrics["eval_loss"] = self._validate()
+                self._record(metrics)  # before the save, so that a checkpoint never lacks its line
+                # While steps are being skipped, the older checkpoints may be the only good ones.
+                if batch is None or (save and not metrics["skipped"]):
+                    self._save(position)
+                yield metrics
+
+    def _request_stop(self, number: int) -> None:
+        self._own_signal = self._own_signal or number
+
     def _next_batch(self) -> Batch | None:
+        """None on every host or on none. They agree while the devices are busy with the step before."""
+        news: dict[str, int] = {}
         try:
             batch = next(self.batches)
-            if self.config.data.epochs:  # asked of every host, so that all stop at the same step
-                has_tokens = any(np.asarray(shard.data).any() for shard in batch.real.addressable_shards)
-                self.data_ended = not multihost_utils.process_allgather(has_tokens).any()
-            return None if self.data_ended else batch
+            shards = batch.real.addressable_shards
+            if self.config.data.epochs and not any(np.asarray(shard.data).any() for shard in shards):
+                news["empty"] = True
         except (UserError, OSError) as error:
-            self._read_error = error  # raised once the steps so far are saved
-            return None
+            self._read_error, news["error"] = error, True  # raised once the steps so far are saved
+        if self._own_signal:
+            news["signal"] = self._own_signal
+        told = self.hosts.gather(news or None).values()
+        self.stop_signal = next((each["signal"] for each in told if "signal" in each), None)
+        self.data_ended = sum("empty" in each for each in told) == self.hosts.count
+        return None if self.stop_signal or self.data_ended or any("error" in each for each in told) else batch
 
-    def _save(self, position: dict[str, Any]) -> None:
+    def _validate(self) -> float:
+        assert self.validation
+        self.hosts.training, self._has_validated = self._has_validated, True  # the first one compiles
+        loss = self.trainer.validation_loss(self.state, self.validation)
+        self.hosts.training = True
+        return loss
+
+    def _save(self, own_position: dict[str, Any]) -> None:
+        position = {row: at for each in self.hosts.gather(own_position).values() for row, at in each.items()}
         self.checkpoints.save(self.step, self.trainer.to_stored(self.state), position)
 
     def _fetch(self, on_device: dict[str, jax.Array]) -> Metrics:
@@ -122,7 +175,8 @@ class Run:
         return {"step": metrics["step"], "loss": metrics["loss"]} | metrics
 
     def _record(self, metrics: Metrics) -> Metrics:
-        self.log.write(metrics)
+        if self.log:
+            self.log.write(metrics)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if metrics["skipped"] else 0
         if self._skipped_in_a_row == MAX_SKIPPED_IN_A_ROW:
             raise UserError(
@@ -131,29 +185,11 @@ class Run:
             )
         return metrics
 
-    @contextmanager
-    def _stop_on_signals(self) -> Iterator[None]:
-        """The first signal asks for a checkpoint and a stop; a second one has its usual effect."""
-
-        def restore_handlers() -> None:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-        def request_stop(number: int, _frame: object) -> None:
-            self.stop_signal = number
-            restore_handlers()
-
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (not under_nohup)
-        previous = {number: signal.signal(number, request_stop) for number in numbers}
-        try:
-            yield
-        finally:
-            restore_handlers()
-
 
 @contextmanager
-def open_run(trainer: Trainer, folder: RunFolder) -> Iterator[Run]:
+def open_run(trainer: Trainer, folder: RunFolder, hosts: Hosts) -> Iterator[Run]:
     """Leaving it waits for the last checkpoint to be written, then frees the folder."""
     with ExitStack() as resources:
-        yield Run(trainer, folder, resources)
+        yield Run(trainer, folder, hosts, resources)
+    hosts.training = False
+    hosts.gather()  # no host reports success while another has an error to raise

@@ -1,11 +1,13 @@
-"""Writes each step's metrics to metrics.jsonl and to TensorBoard files."""
+"""Writes each step's metrics to metrics.jsonl, to TensorBoard files and, if asked, to Weights & Biases."""
 
 import json
 import math
+import secrets
+from itertools import takewhile
 from typing import Any
 
-from tensorboardX import SummaryWriter
-
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.schema import Config
 from llmtrain.trainer.run_folder import RunFolder
 
 Metrics = dict[str, Any]
@@ -14,10 +16,13 @@ Metrics = dict[str, Any]
 class MetricsLog:
     """Opening it drops the steps after `resumed_step`, which are about to be trained again."""
 
-    def __init__(self, folder: RunFolder, resumed_step: int) -> None:
+    def __init__(self, folder: RunFolder, config: Config, resumed_step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        self.wandb = _start_wandb(folder, config) if config.run.wandb_project else None
         self.file = folder.metrics.open("a+b")
         self.file.seek(0)
-        self.file.truncate(sum(len(line) for _, line in zip(range(resumed_step), self.file, strict=False)))
+        self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, self.file))))
         self.file.seek(0, 2)
         self.tensorboard = SummaryWriter(str(folder.tensorboard), purge_step=resumed_step + 1, flush_secs=10)
 
@@ -28,7 +33,44 @@ class MetricsLog:
         for name, value in finite.items():
             if name != "step" and value is not None:
                 self.tensorboard.add_scalar(name, value, metrics["step"])
+        if self.wandb:
+            self.wandb.log({name: value for name, value in finite.items() if value is not None})
 
     def close(self) -> None:
         self.file.close()
         self.tensorboard.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+def _step_of(line: bytes) -> float:
+    """A line that was cut short comes after every step. A blank or edited one stays where it is."""
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return 0
+
+
+def _start_wandb(folder: RunFolder, config: Config) -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise UserError("run.wandb_project needs `pip install wandb`. Install it, or set the key to null.") from None
+    if not (identity := folder.path / "wandb-id").exists():
+        identity.write_text(secrets.token_hex(8))
+    try:
+        run = wandb.init(
+            project=config.run.wandb_project,
+            name=folder.path.name,
+            id=identity.read_text(),
+            resume="allow",
+            dir=folder.local,
+            config=config.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", silent=True),
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    run.define_metric("*", step_metric="step")  # its own step cannot go back, as a resumed run's does
+    return run

@@ -1,18 +1,22 @@
 """A run's folder: its record, its lock, and the check that a resume continues the same run."""
 
 import json
+import os
 import secrets
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.paths import local_path
+from llmtrain.presets.paths import cache_folder, local_path
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.validate import validate
+from llmtrain.trainer.bucket import Lease
 
 FORMAT_VERSION = 1
 CHANGEABLE = ("train", "optimizer", "data", "checkpoint")
@@ -25,12 +29,21 @@ class Record(NamedTuple):
 
 
 class RunFolder:
+    """Files that grow are written to `local`. That is the folder itself, unless the folder is in a bucket."""
+
     def __init__(self, path: str) -> None:
-        self.path = local_path(path).absolute()
+        self.in_bucket = path.startswith("gs://")
+        if "://" in path and not self.in_bucket:
+            raise UserError(f"run.dir={path} is neither a local path nor a gs:// URL. Mount it, and give that path.")
+        self.path: Path = _bucket_path(path) if self.in_bucket else local_path(path).absolute()
+        self.local = cache_folder() / "runs" / path.removeprefix("gs://").strip("/") if self.in_bucket else self.path
         self.record = self.path / "run.json"
-        self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
-        self.tensorboard = self.path / "tensorboard"
+        self.metrics = self.local / "metrics.jsonl"
+        self.tensorboard = self.local / "tensorboard"
+        self._lease: Lease | None = None
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._uploading = threading.Lock()
 
     @classmethod
     def new(cls, model_name: str) -> "RunFolder":
@@ -39,14 +52,21 @@ class RunFolder:
         return cls(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(2)}")
 
     def has_trained(self) -> bool:
-        return (self.metrics.exists() and self.metrics.stat().st_size > 0) or any(self.checkpoints.glob("*"))
+        metrics = self.path / self.metrics.name
+        if metrics.exists():
+            with metrics.open("rb") as file:
+                if file.read(1):
+                    return True
+        return any(self.checkpoints.glob("*"))
 
     def saved_steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        """In a bucket a checkpoint is written in place, and its last file marks it as whole."""
+        whole = [path for path in self.checkpoints.glob("*") if path.name.isdecimal()]
+        return sorted(int(path.name) for path in whole if not self.in_bucket or (path / "commit_success.txt").exists())
 
     def read_record(self) -> Record | None:
         if not self.record.exists():
-            if taken := [path for path in (self.metrics, self.checkpoints) if path.exists()]:
+            if taken := [path for path in (self.path / self.metrics.name, self.checkpoints) if path.exists()]:
                 raise UserError(f"{self.path} has {taken[0].name} but no run.json. Choose another run.dir.")
             return None
         try:
@@ -68,39 +88,110 @@ class RunFolder:
         config = validate({name: old.config[name] for name in ("model", *CHANGEABLE)}).model_dump(mode="json")
         now = dict(flatten(new.identity))
         was = {key: value for key, value in flatten(config) if key in now} | dict(flatten(old.identity))
-        if conflicts := _differences(was, now):
+        if conflicts := differences(was, now):
             raise UserError(
                 f"{self.path} holds a different run. Undo these changes, or choose another run.dir:\n  "
                 + "\n  ".join(conflicts[:8])
             )
-        return _differences(*({name: side[name] for name in CHANGEABLE} for side in (config, new.config)))
+        return differences(*({name: side[name] for name in CHANGEABLE} for side in (config, new.config)))
 
     def write_record(self, record: Record) -> None:
-        versions = {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}
-        stored = {"format_version": FORMAT_VERSION, "versions": versions, **record._asdict()}
-        draft = self.record.with_suffix(".tmp")
-        draft.write_text(json.dumps(stored, indent=1) + "\n")
-        draft.replace(self.record)
+        text = json.dumps({"format_version": FORMAT_VERSION, "versions": versions(), **record._asdict()}, indent=1)
+        draft = self.record if self.in_bucket else self.record.with_suffix(".tmp")  # an object appears whole
+        draft.write_text(text + "\n")
+        if not self.in_bucket:
+            _flush(draft)
+            draft.replace(self.record)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.local.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
+            held = FileLock(self.local / ".lock").acquire(blocking=False)
         except Timeout:
-            raise UserError(f"Another job is writing to {self.path}. Stop it, or choose another run.dir.") from None
-        with held:
+            raise self._taken() from None
+        with held, self._leased() if self.in_bucket else nullcontext():
             yield
 
+    def make_durable(self) -> None:
+        """Comes just before a checkpoint counts as whole, and so before an older one is removed."""
+        if self.in_bucket:
+            return self._upload()
+        for path in (self.metrics, *self.checkpoints.glob("*.orbax-checkpoint-tmp*/**/*")):
+            with suppress(FileNotFoundError):
+                _flush(path)
 
-def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    @contextmanager
+    def _leased(self) -> Iterator[None]:
+        import tensorstore
+
+        self._lease = Lease(tensorstore.KvStore.open(f"{self.path}/").result(), ".lock")
+        self._uploaded = self._local_files()  # what an earlier job left here is not this one's to upload
+        if not self._lease.acquire(meanwhile=self._upload):
+            raise self._taken()
+        try:
+            with self._uploading:
+                stored = self.path / self.metrics.name
+                self.metrics.write_bytes(stored.read_bytes() if stored.exists() else b"")
+                self._uploaded = self._local_files()
+            yield
+        finally:
+            with suppress(Exception):  # the last checkpoint took its metrics along
+                self._upload()
+            self._lease.release()
+
+    def _upload(self) -> None:
+        with self._uploading:
+            if not (self._lease and self._lease.renew()):
+                raise self._taken()
+            for path, stamp in self._local_files().items():
+                if self._uploaded.get(path) != stamp:
+                    (self.path / path.relative_to(self.local)).write_bytes(path.read_bytes())
+                    self._uploaded[path] = stamp
+
+    def _local_files(self) -> dict[Path, tuple[int, int]]:
+        paths = (
+            path for pattern in (self.metrics.name, "tensorboard/**/*", "logs/*") for path in self.local.glob(pattern)
+        )
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+
+    def _taken(self) -> UserError:
+        return UserError(f"Another job is writing to {self.path}. Stop it, or choose another run.dir.")
+
+
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}
+
+
+def _bucket_path(url: str) -> Any:
+    import fsspec.config
+    from etils import epath
+
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # other hosts write there too
+    path = epath.Path(url)
+    try:
+        (path / "run.json").exists()
+    except Exception as error:  # each layer of the client has its own kinds
+        raise UserError(f"{url} cannot be reached: {error!s:.300}. Check its name and your credentials.") from None
+    return path
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def differences(before: dict[str, Any], after: dict[str, Any], form: str = "was {}, now {}") -> list[str]:
     old, new = dict(flatten(before)), dict(flatten(after))
     lines = []
     for key in {**old, **new}:
         pairs: Any = [(old.get(key), new.get(key))]
         if all(isinstance(side, list) for side in pairs[0]):
             pairs = zip_longest(*pairs[0])
-        lines += [f"{key}: was {was}, now {now}" for was, now in pairs if was != now]
+        lines += [f"{key}: {form.format(was, now)}" for was, now in pairs if was != now]
     return lines

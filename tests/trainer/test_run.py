@@ -1,7 +1,10 @@
+import errno
 import json
 import shutil
+import sys
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import jax
 import numpy as np
@@ -10,7 +13,8 @@ from helpers import arguments, plan_for, sizes, trainer_for, write_jsonl
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
-from llmtrain.trainer.checkpoints import Checkpoints, by_name, read_weights
+from llmtrain.trainer.checkpoints import Checkpoints, by_name, read_weights, restore
+from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
@@ -19,7 +23,7 @@ TEXTS = [f"row {index} " * (1 + index % 7) for index in range(40)]
 
 def opened(*overrides, devices=1):
     plan = plan_for(*arguments("llama")[2:], "run.dir=run", "train.steps=4", *overrides, devices=devices)
-    return loop.open_run(Trainer(plan), RunFolder(plan.config.run.dir))
+    return loop.open_run(Trainer(plan), RunFolder(plan.config.run.dir), Hosts())
 
 
 def train(*overrides, stop_at=None, devices=1):
@@ -79,7 +83,7 @@ def test_a_different_run_is_refused_and_the_folder_is_left_alone():
     shutil.move(write_jsonl(path, TEXTS), Path("run"))
     with opened("data.path=run/a.jsonl", "optimizer.learning_rate=0.5") as run:
         assert run.step == 1
-        assert "optimizer.learning_rate: was 0.0076, now 0.5" in run.changes
+        assert "Changed optimizer.learning_rate: was 0.0076, now 0.5" in run.notes
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again_as_itself():
@@ -104,14 +108,31 @@ def test_a_reader_that_leaves_early_still_gets_a_checkpoint(read_metrics):
     assert saved_steps() == [len(read_metrics("run"))] == [2]
 
 
-def test_changed_bytes_in_a_checkpoint_are_refused():
-    train(stop_at=1)
-    largest = max(Path("run/checkpoints").rglob("*"), key=lambda path: path.stat().st_size)
+def change_bytes(checkpoint):
+    largest = max(checkpoint.rglob("*"), key=lambda path: path.stat().st_size)
     content = np.fromfile(largest, np.uint8)
     content[:: len(content) // 7][1:-1] ^= 0x55
     content.tofile(largest)
-    with pytest.raises(UserError, match="cannot be restored"):
+
+
+def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics):
+    unbroken = train("checkpoint.every=1", "checkpoint.keep=4")
+    change_bytes(Path("run/checkpoints/4"))
+    shutil.rmtree("run/checkpoints/3/state")
+    position = Path("run/checkpoints/2/data/metadata")
+    position.write_text(position.read_text().replace("[0,", "[1,", 1))
+    with opened() as run:
+        assert run.step == 1 and len(run.notes) == 3
+        list(run.train(None))
+    assert [line["loss"] for line in read_metrics("run")] == [metrics["loss"] for metrics in unbroken]
+    assert RunFolder("run").saved_steps() == [1, 2, 3, 4]
+    assert len(list(Path("run/checkpoints").glob("*.damaged-*"))) == 3
+
+    for step in "1234":
+        change_bytes(Path("run/checkpoints", step))
+    with pytest.raises(UserError, match="checkpoints/4 cannot be restored"):
         train()
+    assert RunFolder("run").saved_steps() == [1, 2, 3, 4] and len(read_metrics("run")) == 4
 
 
 def test_two_jobs_cannot_write_one_folder():
@@ -149,25 +170,26 @@ def test_mfu_is_logged_where_the_peak_is_known(monkeypatch):
     assert metrics["mfu"] == pytest.approx(8 * 24 * 163_200 / metrics["step_seconds"] / 2e12)
 
 
-def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight(tmp_path):
+def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight():
     trainer = trainer_for("deepseek")
     rng = np.random.default_rng(0)
     state = jax.tree.map(
         lambda x: jax.device_put(rng.normal(size=x.shape).astype(x.dtype), x.sharding), trainer.abstract_state
     )
-    checkpoints = Checkpoints(tmp_path / "saved", keep=1)
+    folder = RunFolder("saved")
+    checkpoints = Checkpoints(folder, keep=1)
     checkpoints.save(1, state, {"0": [1, 2, 3, 4]})
     checkpoints.close()
-    restored, position = checkpoints.restore(trainer.abstract_state)
+    restored, position, _ = restore(folder, trainer.abstract_state, Hosts())
     jax.tree.map(np.testing.assert_array_equal, restored, state)
     assert position == {"0": [1, 2, 3, 4]}
     assert {"step", "router.moe_layers.mlp.router.bias", "optimizer.adam.mu.embedding"} < set(by_name(state))
 
     for other, message in {"model.tie_embeddings=true": "absent in this", "model.layers=4": r"\(2, .* there"}.items():
         with pytest.raises(UserError, match=message):
-            checkpoints.restore(trainer_for("deepseek", other).abstract_state)
+            restore(folder, trainer_for("deepseek", other).abstract_state, Hosts())
     with pytest.raises(UserError, match="absent there"):
-        checkpoints.restore(trainer.abstract_state._replace(router=trainer.abstract_state.params | state.router))
+        restore(folder, trainer.abstract_state._replace(router=trainer.abstract_state.params | state.router), Hosts())
 
 
 def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
@@ -186,3 +208,28 @@ def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
         np.testing.assert_array_equal(array, by_name(run.state)[name])
     with pytest.raises(UserError, match="absent there"):
         read_weights(RunFolder("run"), {"params.other": wanted["params.embedding"]})
+
+
+def test_a_full_disk_keeps_the_older_checkpoint_and_the_run_goes_on_later(monkeypatch):
+    def full(_folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    train("checkpoint.keep=1", stop_at=1)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="could not be written.*No space left"):
+        patch.setattr(RunFolder, "make_durable", full)
+        train(stop_at=2)
+    assert RunFolder("run").saved_steps() == [1]
+    assert [metrics["step"] for metrics in train()] == [2, 3, 4] and saved_steps() == [4]
+
+
+def test_a_profile_holds_its_window_and_wandb_gets_one_run_across_a_resume(monkeypatch):
+    wandb = MagicMock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    steps = train("run.wandb_project=p", stop_at=1) + train("run.profile_at=3", "run.profile_steps=1")
+    first, second = (call.kwargs for call in wandb.init.call_args_list)
+    assert (first["id"], "p") == (second["id"], second["project"])
+    assert [call.args[0] for call in wandb.init.return_value.log.call_args_list] == steps
+
+    (trace,) = Path("run/tensorboard").rglob("*.xplane.pb")
+    lines = [line for plane in jax.profiler.ProfileData.from_file(str(trace)).planes for line in plane.lines]
+    assert [dict(event.stats)["step_num"] for line in lines for event in line.events if event.name == "step"] == [3]

@@ -1,0 +1,213 @@
+"""Jobs of several real processes, on this machine's loopback."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from formats import write
+from helpers import arguments, plan_for, sizes
+
+from llmtrain.trainer.hosts import Hosts
+from llmtrain.trainer.loop import open_run
+from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.step import Trainer
+
+JOB = ["train", *arguments("llama", "train.dtype=float32", "train.eval_sequences=8", "run.dir=run")]
+ENDLESS = [*JOB, "--devices", "2", "train.steps=100000"]  # one program for most tests, so that it compiles once
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def started(*launches):
+    """Each launch is a command and its own environment variables."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [psutil.Popen(list(map(str, words)), env=os.environ | own, **options) for words, own in launches]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                process.kill()
+            process.wait()
+
+
+def by_hand(executable, *jobs):
+    address = ["--coordinator", f"127.0.0.1:{free_port()}", "--hosts", len(jobs)]
+    return started(*(([executable, *job, *address, "--host-id", index], {}) for index, job in enumerate(jobs)))
+
+
+def under_slurm(command, local_ids, own=None):
+    port = free_port()
+    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": str(len(local_ids))}
+    job |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    tasks = [{"SLURM_PROCID": str(task), "SLURM_LOCALID": str(local)} for task, local in enumerate(local_ids)]
+    return started(*((command, job | task | (own[index] if own else {})) for index, task in enumerate(tasks)))
+
+
+def wait_for_steps(process, count=3):
+    metrics = Path("run/metrics.jsonl")
+    while not metrics.exists() or metrics.read_text().count("\n") < count:
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+
+
+def host_of(launcher, index):
+    return next(child for child in launcher.children() if f"--host-id {index} " in " ".join(child.cmdline()))
+
+
+def test_a_run_moves_between_host_counts_and_ends_with_the_data(llmtrain, read_metrics):
+    """The first quarter of the rows is short, so the first host's data ends long before the last one's."""
+    path = write("a.parquet", [f"row {index} " * (1 if index < 16 else 6) for index in range(64)])
+    job = [*JOB, f"data.path={path}", "data.epochs=1"]
+    plan = plan_for(*job[3:], "run.dir=alone")
+    with open_run(Trainer(plan), RunFolder("alone"), Hosts()) as run:
+        alone = list(run.train(None))
+
+    pipelined = [*job, "--hosts", 2, "--devices", 2, *sizes("stage=2")]
+    llmtrain(*pipelined, "--stop-at", 2)
+    shown = llmtrain(*job, "--hosts", 4, "--devices", 4, *sizes("tensor=2"), "--stop-at", 5).stdout
+    assert shown.count("a.parquet [0, 32)") == 2 and shown.count("Row plan") == 1 and "Gloo" not in shown
+    assert "where data.epochs=1 ends" in llmtrain(*pipelined).stdout
+    lines = read_metrics("run")
+    assert [line["tokens"] for line in lines] == [metrics["tokens"] for metrics in alone]
+    assert [line["loss"] for line in lines] == pytest.approx([metrics["loss"] for metrics in alone], rel=1e-5)
+    assert all("step 5/" in Path(f"run/logs/host-{host}.log").read_text() for host in range(4))
+
+
+def test_a_signal_to_one_host_saves_on_all_and_a_killed_launcher_leaves_no_process(executable, read_metrics):
+    command = [executable, *ENDLESS, "--hosts", 2, "--restarts", 1]
+    with started((command, {})) as (launcher,):
+        wait_for_steps(launcher)
+        hosts = launcher.children()
+        assert {each.laddr.ip.removeprefix("::ffff:") for host in hosts for each in host.net_connections()} == {"127.0.0.1"}
+        host_of(launcher, 1).terminate()
+        shown, errors = launcher.communicate()
+    step = len(read_metrics("run"))
+    assert (launcher.returncode, errors, RunFolder("run").saved_steps()) == (143, "", [step])
+    assert f"Stopped at step {step}." in shown and "--hosts 2" in shown.rpartition("Resume with:")[2]
+    assert not any(host.is_running() for host in hosts)
+
+    with started((command, {})) as (launcher,):
+        wait_for_steps(launcher, step + 1)
+        hosts = launcher.children()
+        launcher.kill()
+        launcher.communicate()  # the first host holds the pipe
+    for host in hosts:
+        while host.is_running() and host.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
+
+
+def test_a_dead_host_is_named_by_the_others(executable):
+    with by_hand(executable, ENDLESS, ENDLESS) as (first, second):
+        wait_for_steps(first)
+        second.kill()
+        errors = first.communicate()[1]
+    assert first.returncode == 5
+    assert f"Error: Host 1 ({socket.gethostname()}) stopped answering." in errors and "Traceback" not in errors
+
+
+def test_a_frozen_host_is_named_and_ended(executable):
+    with started(([executable, *ENDLESS, "--hosts", 2, "run.timeout=12"], {})) as (launcher,):
+        wait_for_steps(launcher)
+        (frozen := host_of(launcher, 0)).send_signal(signal.SIGSTOP)
+        errors = launcher.communicate()[1]
+    assert launcher.returncode == 5 and not frozen.is_running()
+    assert errors.startswith(f"Error: Host 0 ({socket.gethostname()}) stopped answering.")
+
+
+def test_killed_hosts_are_relaunched_and_end_bit_for_bit(executable):
+    script = Path(__file__).parents[2] / "benchmarks/faults.py"
+    result = subprocess.run([sys.executable, script, "--kills", "2"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "2 kills" in result.stdout
+
+
+def test_hosts_with_different_data_or_folders_refuse_to_train(executable):
+    files = [write(f"{host}/a.jsonl", [f"text of {host}"] * 20) for host in range(2)]
+    with by_hand(executable, *([*ENDLESS, f"data.path={file}"] for file in files)) as hosts:
+        for host in hosts:
+            assert "would train a different job" in (errors := host.communicate()[1]) and "data.path: a.jsonl" in errors
+            assert host.returncode == 2
+    assert not Path("run").exists()
+
+    with by_hand(executable, *([*ENDLESS, f"run.dir={host}/run", "run.timeout=16"] for host in range(2))) as hosts:
+        assert all("Host 1" in (errors := host.communicate()[1]) and "cannot see" in errors for host in hosts)
+        assert [host.returncode for host in hosts] == [2, 2]
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_a_job_starts_under_mpirun(executable, read_metrics):
+    mpirun = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    with started(([*mpirun, executable, *ENDLESS, "--stop-at", 2], {})) as (job,):
+        shown, errors = job.communicate()
+    assert job.returncode == 0, errors
+    assert shown.count("2 hosts") == shown.count("Stopped at step 2") == 1 and len(read_metrics("run")) == 2
+
+
+def test_a_job_starts_under_slurm_in_one_new_folder(executable, read_metrics):
+    with under_slurm([executable, *ENDLESS, "run.dir=null", "--stop-at", 2], [0, 0]) as tasks:
+        shown = [task.communicate()[0] for task in tasks]
+    assert [task.returncode for task in tasks] == [0, 0] and "2 hosts" in shown[0] and shown[1] == ""
+    (folder,) = Path("runs").iterdir()
+    assert len(read_metrics(folder)) == 2
+
+
+CHOSEN_GPUS = """
+import jax
+from llmtrain.trainer import cluster
+cluster.share_gpus(cluster.join(cluster.scheduler(), 600))
+print(jax.config.read("jax_cuda_visible_devices"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("local_ids", "tasks", "chosen"),
+    [
+        ([0, 0], [("a", "0,1"), ("b", "0,1")], ["0,1", "0,1"]),  # one task a node
+        ([0, 1], [("a", "0,1"), ("a", "0,1")], ["0", "1"]),  # one task a GPU
+        ([0, 1], [("a", "0"), ("a", "1")], ["0", "0"]),  # the same, with each task shown only its own
+    ],
+)
+def test_slurm_tasks_use_every_gpu(tmp_path, local_ids, tasks, chosen):
+    Path("nvidia-smi").write_text('#!/bin/sh\nfor n in 0 1; do echo "GPU $n: H100 (UUID: GPU-$NODE$n)"; done\n')
+    Path("nvidia-smi").chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    own = [{"NODE": node, "CUDA_VISIBLE_DEVICES": visible, "PATH": path} for node, visible in tasks]
+    with under_slurm([sys.executable, "-c", CHOSEN_GPUS], local_ids, own) as processes:
+        assert [process.communicate()[0].strip() for process in processes] == chosen
+
+
+WITHOUT_SOCKETS = """
+import json, sys, psutil
+calls = []
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname")
+                 and calls.append(event))
+from llmtrain.cli.app import app
+app(standalone_mode=False)
+import jax
+print(json.dumps([calls, psutil.Process().net_connections(), jax.distributed.is_initialized()]))
+"""
+
+
+def test_a_single_machine_makes_no_network_call_and_compiles_once(executable):
+    """It runs in a plain Kubernetes pod, within a Slurm allocation."""
+    around = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "SLURM_JOB_ID": "1", "SLURM_NTASKS": "4", "JAX_LOG_COMPILES": "1"}
+    for folder in ("cold", "warm"):
+        command = [sys.executable, "-c", WITHOUT_SOCKETS, *JOB, "train.steps=1", f"run.dir={folder}"]
+        with started((command, around)) as (job,):
+            shown, log = job.communicate()
+        assert json.loads(shown.splitlines()[-1]) == [[], [], False]
+    assert log.count("cache hit") == log.count("Finished XLA compilation") > 2

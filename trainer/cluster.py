@@ -1,0 +1,123 @@
+"""Joins the other processes of a job through jax.distributed, and shares out a machine's GPUs."""
+
+import os
+import shutil
+import subprocess
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from llmtrain.presets.errors import UserError
+from llmtrain.trainer.hosts import Hosts
+
+LEAST_JOIN_SECONDS = 300
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    """A process's place in a job, given by hand."""
+
+    coordinator: str
+    hosts: int
+    index: int
+
+
+def scheduler() -> str | None:
+    """What started this process as one of several. It looks at the environment, and calls nobody."""
+    get = os.environ.get
+    if get("OMPI_COMM_WORLD_SIZE", "1") != "1":
+        return "ompi"
+    if get("SLURM_STEP_NODELIST") and get("SLURM_STEP_NUM_TASKS", get("SLURM_NTASKS", "1")) != "1":
+        return "slurm"
+    if workers := get("TPU_PROCESS_ADDRESSES") or get("TPU_WORKER_HOSTNAMES"):
+        return "gketpu" if "," in workers or get("MEGASCALE_NUM_SLICES", "1") != "1" else None
+    if get("KUBERNETES_SERVICE_HOST") and get("JOB_COMPLETION_INDEX"):
+        return "kubernetes"
+    return None
+
+
+def on_tpu_vm() -> bool:
+    """Only Google's metadata server can tell such a machine whether it is part of a pod."""
+    if not find_spec("libtpu") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return False
+    from jax._src import cloud_tpu_init
+
+    return cloud_tpu_init.running_in_cloud_tpu_vm and "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+def join(place: Address | str, timeout: float) -> Hosts:
+    """`place` is an address, or the name of one of JAX's cluster detections. It must come before any device starts."""
+    import jax
+    from jax._src.distributed import global_state  # JAX has no public way to its key-value store
+
+    if place == "kubernetes" and not find_spec("kubernetes"):
+        raise UserError("Joining a Kubernetes job needs `pip install jax[k8s]`. To train alone, add --hosts 1.")
+    how: dict[str, Any] = {"cluster_detection_method": None if place == "kubernetes" else place}  # it has no name
+    local = isinstance(place, Address) and place.coordinator.startswith(f"{LOOPBACK}:")
+    if isinstance(place, Address):
+        how = dict(zip(("coordinator_address", "num_processes", "process_id"), place, strict=True))
+        how |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": place[0] if local else None}
+    if local:
+        os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112
+        jax.config.update("jax_check_proxy_envs", False)
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    try:
+        jax.distributed.initialize(
+            initialization_timeout=int(max(timeout, LEAST_JOIN_SECONDS)),
+            heartbeat_timeout_seconds=int(timeout) + 60,  # after the watchdog, whose message is the clearer
+            **how,
+        )
+    except (ValueError, RuntimeError, OSError) as error:
+        raise UserError(
+            f"This host could not join the job: {str(error).rstrip('.')}. "
+            "Give --coordinator, --hosts and --host-id, or --hosts 1 to train alone."
+        ) from None
+    if local:
+        _keep_collectives_on_loopback(global_state.client)
+    return Hosts(global_state.client, global_state.process_id, global_state.num_processes)
+
+
+def _keep_collectives_on_loopback(client: Any) -> None:
+    """Gloo would listen on the address of the machine's name, which may be public or may not resolve."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    collectives = _jax.make_gloo_tcp_collectives(client, hostname=LOOPBACK)
+    xla_bridge.register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, collectives), fail_quietly=False)
+
+
+def share_gpus(hosts: Hosts) -> None:
+    """Processes that see the same GPUs split them evenly. JAX alone would give a Slurm or MPI task just one."""
+    import jax
+
+    seen = hosts.gather(_visible_gpus())
+    gpus = seen[hosts.index]
+    if hosts.count > 1 and "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        # Or a host that compiles would wait for the share of one that found the program in its cache.
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return
+    if not gpus:
+        if list(hosts.names.values()).count(hosts.names[hosts.index]) == 1:
+            jax.config.update("jax_cuda_visible_devices", "all")
+        return
+    sharing = [host for host, theirs in seen.items() if theirs == gpus]
+    each, rest = divmod(len(gpus), len(sharing))
+    if rest and jax.config.jax_platforms != "cpu":  # type: ignore[attr-defined]
+        raise UserError(
+            f"{len(sharing)} processes cannot share {len(gpus)} GPUs evenly. "
+            "Start one for each machine or one for each GPU, or simulate devices with --devices."
+        )
+    first = sharing.index(hosts.index) * each
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(first, first + each))) or "all")
+
+
+def _visible_gpus() -> list[str]:
+    """A name for each that no other GPU in the cluster has, found without starting them."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    lines = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.splitlines()
+    gpus = [line for line in lines if line.startswith("GPU ")]
+    if not gpus or (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    return [f"{entry} from {gpus[0]}" for entry in chosen.split(",") if entry not in ("", "-1")]

@@ -1,0 +1,20 @@
+"""Which parts of a batch each host holds, worked out without starting any device."""
+
+import numpy as np
+
+from llmtrain.presets.layout import Layout
+
+
+def batch_parts(layout: Layout, hosts: int) -> tuple[int, list[list[int]]]:
+    """The number of equal parts that data_sharding cuts a batch into, and each host's.
+
+    Hosts along any other axis hold the same parts. Devices are taken in order, as on CPUs and GPUs.
+    """
+    names, sizes = zip(*layout.mesh, strict=True)
+    within = [size // across for size, across in zip(sizes, layout.slices, strict=True)]
+    place = np.unravel_index(np.arange(layout.devices), (*layout.slices, *within))
+    part, parts = np.zeros(layout.devices, int), 1
+    for axis in map(names.index, layout.data_axes):
+        part = part * sizes[axis] + place[axis] * within[axis] + place[len(names) + axis]
+        parts *= sizes[axis]
+    return parts, [sorted(set(own)) for own in part.reshape(hosts, -1).tolist()]

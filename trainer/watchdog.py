@@ -1,0 +1,108 @@
+"""Ends every process of a job when one of them fails, dies or hangs, and says which one it was.
+
+A host that waits in a collective cannot be interrupted, so this runs in threads and ends the process from there.
+Time is counted in beats, so that a job which was suspended as a whole goes on.
+"""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import NoReturn
+
+from llmtrain.trainer.hosts import Hosts
+
+HOST_LOST = 5  # the exit code
+BEAT_SECONDS = 1.0
+SILENT_BEATS = 60
+BEATS, FAILURES = "llmtrain/beat/", "llmtrain/failure/"
+
+
+class Watchdog:
+    def __init__(self, hosts: Hosts, timeout: float, report: Callable[[str, int], None]) -> None:
+        self.hosts, self.timeout, self.report = hosts, timeout, report
+        self._unanswered = 0
+        self._ending = threading.Lock()
+        self._closed = threading.Event()
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._await_answers)]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        for thread in self._threads:
+            thread.join()
+
+    def fail(self, message: str, code: int, expected: bool) -> NoReturn:
+        """Ends the job for an error on this host. One that is not `expected` may only be the echo of a lost host."""
+        hosts = self.hosts
+        if not expected and hosts.count > 1:
+            before = hosts.read(BEATS)
+            time.sleep(5 * BEAT_SECONDS)
+            if silent := [host for host, beat in hosts.read(BEATS).items() if beat == before.get(host)]:
+                self._end(f"{hosts.name(silent)} stopped answering.", HOST_LOST)
+        elif not hosts.is_first:
+            time.sleep(2 * BEAT_SECONDS)  # an error that all hosts have is the first host's to report
+        self._end(message if hosts.is_first and expected else f"{hosts.name([hosts.index])}: {message}", code)
+
+    def _end(self, message: str, code: int, tell: bool = True) -> NoReturn:
+        self._ending.acquire()
+        try:
+            self.report(message, code)
+            if tell:
+                self.hosts.post(FAILURES, [message, code])
+            if self.hosts.is_first:
+                time.sleep(3 * BEAT_SECONDS)  # the store is in this process, and the others have yet to read it
+        finally:
+            os._exit(code)
+
+    def _beat(self) -> None:
+        hosts, judge = self.hosts, Judge(self.hosts, self.timeout)
+        for beat in count():
+            with suppress(RuntimeError):  # which leaves the beat unanswered
+                hosts.post(BEATS, [beat, hosts.progress, hosts.training])
+                for message, code in hosts.read(FAILURES).values():
+                    self._end(message, code, tell=False)
+                if hosts.is_first and (verdict := judge.verdict(hosts.read(BEATS))):
+                    self._end(verdict, HOST_LOST)
+                self._unanswered = 0
+            if self._closed.wait(BEAT_SECONDS):
+                return
+
+    def _await_answers(self) -> None:
+        while not self._closed.wait(BEAT_SECONDS):
+            self._unanswered += 1
+            if self._unanswered > min(self.timeout, SILENT_BEATS) + 1 and not self.hosts.is_first:
+                self._end(f"{self.hosts.name([0])} stopped answering.", HOST_LOST, tell=False)
+
+
+class Judge:
+    """Takes each host's [beat, progress, whether it is training], once a beat."""
+
+    def __init__(self, hosts: Hosts, timeout: float) -> None:
+        self.hosts, self.timeout = hosts, timeout
+        self.last: dict[int, list[int]] = {}
+        self.silent: Counter[int] = Counter()
+        self.stalled = 0
+
+    def verdict(self, beats: dict[int, list[int]]) -> str | None:
+        name, everyone = self.hosts.name, range(self.hosts.count)
+        now = {host: beats.get(host, [-1, 0, False]) for host in everyone}
+        last, self.last = self.last, now
+        self.silent = Counter({host: self.silent[host] + 1 for host in last if now[host] == last[host]})
+        # Tracing a large model can keep a host's threads from running, so it gets longer outside training.
+        limits = {True: min(self.timeout, SILENT_BEATS), False: self.timeout}
+        if lost := [host for host, beats in self.silent.items() if beats >= limits[bool(now[host][2])]]:
+            return f"{name(lost)} stopped answering."
+
+        least = min(progress for _, progress, _ in now.values())
+        behind = [host for host in everyone if now[host][1] == least]
+        waiting = len(behind) < len(everyone) or all(training for *_, training in now.values())
+        self.stalled = self.stalled + 1 if waiting and any(last[host][1] == least for host in last) else 0
+        if self.stalled <= self.timeout + 1:  # a silent host, which stalls the rest, is named first
+            return None
+        who = f"{name(behind)} made no" if len(behind) < len(everyone) or len(everyone) == 1 else "No host made"
+        return f"{who} progress for {self.timeout:g} seconds. If that is no fault, raise run.timeout."
