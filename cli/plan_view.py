@@ -59,7 +59,9 @@ def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
         "reads",
     )
     hosts = host_reads(plan, files)
-    sizes: dict[str, float] = {read["file"]: read["stop"] for read in host_reads(replace(plan, hosts=1), files)[0]["reads"]}
+    sizes: dict[str, float] = {
+        read["file"]: read["stop"] for read in host_reads(replace(plan, hosts=1), files)[0]["reads"]
+    }
     for host in hosts if len(hosts) <= SHOWN_HOSTS else [*hosts[: SHOWN_HOSTS - 1], hosts[-1]]:
         if host["host"] >= SHOWN_HOSTS:
             rows.add_row("...", "", "", f"{plural(len(hosts) - SHOWN_HOSTS, 'more host')}; shard-plan --json lists all")

@@ -92,7 +92,9 @@ def test_a_signal_to_one_host_saves_on_all_and_a_killed_launcher_leaves_no_proce
     with started((command, {})) as (launcher,):
         wait_for_steps(launcher)
         hosts = launcher.children()
-        assert {each.laddr.ip.removeprefix("::ffff:") for host in hosts for each in host.net_connections()} == {"127.0.0.1"}
+        assert {each.laddr.ip.removeprefix("::ffff:") for host in hosts for each in host.net_connections()} == {
+            "127.0.0.1"
+        }
         host_of(launcher, 1).terminate()
         shown, errors = launcher.communicate()
     step = len(read_metrics("run"))

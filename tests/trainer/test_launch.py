@@ -41,7 +41,9 @@ def test_a_cluster_is_found_from_the_environment_alone(monkeypatch, variables, f
     assert find_place(1, None, None) is None
 
 
-@pytest.mark.parametrize("flags", [(2, "a:1", None), (None, "a:1", 0), (2, None, 0), (2, "a", 0), (2, "a:99999", 0), (2, "a:1", 2)])
+@pytest.mark.parametrize(
+    "flags", [(2, "a:1", None), (None, "a:1", 0), (2, None, 0), (2, "a", 0), (2, "a:99999", 0), (2, "a:1", 2)]
+)
 def test_a_wrong_address_is_refused(flags):
     with pytest.raises(UserError):
         find_place(*flags)
@@ -68,7 +70,15 @@ def test_the_watchdog_names_the_host_at_fault_and_leaves_slow_work_alone():
 def test_the_planned_rows_are_those_that_the_devices_hold(order, count, hosts, slices):
     mesh = ["dcn_parallelism.fsdp=2", "parallelism.fsdp=1"] if slices else ["parallelism.fsdp=2"]
     axes = f"data_sharding=[[{','.join(order[:count])}]]"
-    plan = plan_for(*sizes("data=2 expert=2 tensor=2"), *mesh, axes, "data.path=synthetic", presets=["deepseek3-tiny"], devices=16, hosts=hosts)
+    plan = plan_for(
+        *sizes("data=2 expert=2 tensor=2"),
+        *mesh,
+        axes,
+        "data.path=synthetic",
+        presets=["deepseek3-tiny"],
+        devices=16,
+        hosts=hosts,
+    )
     rows = range(plan.config.train.rows)
     held = Trainer(plan).batch_sharding.devices_indices_map((len(rows),))
     parts, planned = batch_parts(plan.layout, hosts)
