@@ -8,7 +8,7 @@ import sys
 def main() -> None:
     # XLA:CPU maps its temporaries anew each step, and faulting them in as small pages takes a fifth of the step.
     # glibc reads the request for huge pages only when a process starts.
-    if sys.platform == "linux" and sys.argv[1:2] == ["train"] and "GLIBC_TUNABLES" not in os.environ:
+    if sys.platform == "linux" and sys.argv[1:2] in (["train"], ["eval"]) and "GLIBC_TUNABLES" not in os.environ:
         os.execve(
             sys.executable,
             [sys.executable, *sys.orig_argv[1:]],

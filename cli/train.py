@@ -109,7 +109,7 @@ def train(
 def _launch(console: Console, command: Command, folder: RunFolder, stop_at: int | None) -> None:
     def host_command(address: Address) -> list[str]:
         words = replace(command, hosts=address.hosts).words()
-        words += ["--coordinator", address.coordinator, "--host-id", str(address.index), "--launched"]
+        words += ["--coordinator", address.coordinator, "--host-id", str(address.host_id), "--launched"]
         return [
             sys.executable,
             "-P",

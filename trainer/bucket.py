@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 45.0
+FREE = b"free"
 
 
 class Lease:
@@ -26,10 +27,10 @@ class Lease:
     def acquire(self, meanwhile: Callable[[], None]) -> bool:
         found = self.store.read(self.key).result()
         deadline = time.monotonic() + EXPIRY_SECONDS
-        while found.value and time.monotonic() < deadline:
+        while found.value not in (b"", FREE) and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)
             before, found = found, self.store.read(self.key).result()
-            if found.value and found.value != before.value:
+            if found.value not in (FREE, before.value):
                 return False
         self._version = found.stamp.generation
         if not self.renew():
@@ -40,16 +41,16 @@ class Lease:
 
     def renew(self) -> bool:
         """False once another job has taken the lease."""
-        return self._write(secrets.token_hex(16))
+        return self._write(secrets.token_hex(16).encode())
 
     def release(self) -> None:
         self._released.set()
         with suppress(ValueError):  # it expires by itself
-            self._write("")
+            self._write(FREE)
 
-    def _write(self, value: str) -> bool:
+    def _write(self, value: bytes) -> bool:
         with self._writing:
-            if value and self._released.is_set():
+            if value != FREE and self._released.is_set():
                 return False
             version = self.store.write(self.key, value, if_equal=self._version).result().generation
             self._version = version or self._version

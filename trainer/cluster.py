@@ -19,7 +19,7 @@ class Address(NamedTuple):
 
     coordinator: str
     hosts: int
-    index: int
+    host_id: int
 
 
 def scheduler() -> str | None:

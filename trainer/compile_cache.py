@@ -78,9 +78,9 @@ def use_compile_cache(setting: str | None) -> None:
     import jax
     from jax._src import compilation_cache, compiler
 
-    def write(key: str, seconds: float, name: str, backend: Any, executable: Any, callbacks: Any) -> None:
+    def write(key: str, seconds: float, name: str, backend: Any, executable: Any, *callbacks: Any) -> None:
         """JAX's own writes on host 0 alone, but hosts need not share the folder, and on CPUs their keys differ."""
-        if not callbacks:
+        if not any(callbacks):  # which later releases of JAX do not pass
             with suppress(RuntimeError):  # a program that cannot be serialized
                 compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
 

@@ -47,7 +47,9 @@ def run_local_hosts(command: Callable[[Address], list[str]], count: int) -> Outc
             line, their_end = map(stack.enter_context, socket.socketpair())
             output = stack.enter_context(TemporaryFile("a+b"))
             arguments = command(Address(coordinator, count, index))
-            process = subprocess.Popen(arguments, stdin=their_end, stdout=output if index else None, stderr=output)
+            process = subprocess.Popen(
+                arguments, stdin=their_end.fileno(), stdout=output if index else None, stderr=output
+            )
             their_end.close()
             stack.callback(process.wait)
             stack.callback(process.kill)

@@ -21,6 +21,7 @@ from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.metrics import Metrics, MetricsLog
 from llmtrain.trainer.profiler import Profiler
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.saved_tokenizer import save_tokenizer
 from llmtrain.trainer.signals import on_stop_signals
 from llmtrain.trainer.step import Trainer
 
@@ -72,6 +73,7 @@ class Run:
         self.log = None
         if hosts.is_first:
             folder.write_record(record)
+            save_tokenizer(plan, folder)
             self.log = resources.enter_context(closing(MetricsLog(folder, config, self.step)))
         resources.callback(self.checkpoints.close)  # before the log's, which may wait for a network
         profiler = Profiler(

@@ -93,7 +93,8 @@ class RunFolder:
                 f"{self.path} holds a different run. Undo these changes, or choose another run.dir:\n  "
                 + "\n  ".join(conflicts[:8])
             )
-        return differences(*({name: side[name] for name in CHANGEABLE} for side in (config, new.config)))
+        before, after = ({name: side[name] for name in CHANGEABLE} for side in (config, new.config))
+        return differences(before, after)
 
     def write_record(self, record: Record) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, "versions": versions(), **record._asdict()}, indent=1)

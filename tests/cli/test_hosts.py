@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fake_bucket import fake_bucket
 from formats import write
 from helpers import arguments, plan_for, sizes
 
@@ -148,6 +149,21 @@ def test_hosts_with_different_data_or_folders_refuse_to_train(executable):
     with by_hand(executable, *([*ENDLESS, f"run.dir={host}/run", "run.timeout=16"] for host in range(2))) as hosts:
         assert all("Host 1" in (errors := host.communicate()[1]) and "cannot see" in errors for host in hosts)
         assert [host.returncode for host in hosts] == [2, 2]
+
+
+def test_a_run_in_a_bucket_resumes_on_another_machine_past_a_half_written_checkpoint(llmtrain, tmp_path):
+    job = [*ENDLESS, "run.dir=gs://bucket/run", "checkpoint.every=2", "checkpoint.keep=2"]
+    with fake_bucket() as (objects, variables):
+        llmtrain(*job, "--stop-at", 3, **variables)
+        first = objects["run/metrics.jsonl"][1].splitlines()
+        del objects["run/checkpoints/3/commit_success.txt"]
+        shutil.rmtree(tmp_path / ".cache/llmtrain/runs")
+        assert "resuming after step 2" in llmtrain(*job, "--hosts", 2, "--stop-at", 5, **variables).stdout
+    lines = [json.loads(line) for line in objects["run/metrics.jsonl"][1].splitlines()]
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
+    assert lines[2]["loss"] == pytest.approx(json.loads(first[2])["loss"], rel=1e-5)
+    assert {name.split("/")[2] for name in objects if name.startswith("run/checkpoints/")} == {"4", "5"}
+    assert "run/logs/host-1.log" in objects
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")

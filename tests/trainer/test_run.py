@@ -215,7 +215,7 @@ def test_a_full_disk_keeps_the_older_checkpoint_and_the_run_goes_on_later(monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     train("checkpoint.keep=1", stop_at=1)
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="could not be written.*No space left"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"could not be written.*No space left"):
         patch.setattr(RunFolder, "make_durable", full)
         train(stop_at=2)
     assert RunFolder("run").saved_steps() == [1]
