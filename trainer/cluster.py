@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -50,6 +49,8 @@ def join(place: Address | str, timeout: float) -> Hosts:
     import jax
     from jax._src.distributed import global_state  # JAX has no public way to its key-value store
 
+    from llmtrain.trainer import gloo
+
     if place == "kubernetes" and not find_spec("kubernetes"):
         raise UserError("Joining a Kubernetes job needs `pip install jax[k8s]`. To train alone, add --hosts 1.")
     how: dict[str, Any] = {"cluster_detection_method": None if place == "kubernetes" else place}  # it has no name
@@ -73,17 +74,9 @@ def join(place: Address | str, timeout: float) -> Hosts:
             "Give --coordinator, --hosts and --host-id, or --hosts 1 to train alone."
         ) from None
     if local:
-        _keep_collectives_on_loopback(global_state.client)
+        gloo.listen_on(LOOPBACK, global_state.client)
+    gloo.avoid_reduce_scatter()
     return Hosts(global_state.client, global_state.process_id, global_state.num_processes)
-
-
-def _keep_collectives_on_loopback(client: Any) -> None:
-    """Gloo would listen on the address of the machine's name, which may be public or may not resolve."""
-    from jax._src import xla_bridge
-    from jax._src.lib import _jax
-
-    collectives = _jax.make_gloo_tcp_collectives(client, hostname=LOOPBACK)
-    xla_bridge.register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, collectives), fail_quietly=False)
 
 
 def share_gpus(hosts: Hosts) -> None:
