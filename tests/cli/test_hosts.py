@@ -229,3 +229,21 @@ def test_a_single_machine_makes_no_network_call_and_compiles_once(executable):
             shown, log = job.communicate()
         assert json.loads(shown.splitlines()[-1]) == [[], [], False]
     assert log.count("cache hit") == log.count("Finished XLA compilation") > 2
+
+
+SUM_AND_SCATTER = """
+import sys, jax, numpy as np
+from llmtrain.trainer import cluster
+jax.config.update("jax_num_cpu_devices", 4)
+cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
+mesh, x = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b")), np.arange(96.0).reshape(4, 8, 3)
+scatter = lambda part: jax.lax.psum_scatter(part, ("b", "a"), scatter_dimension=1, tiled=True)
+specs = {"in_specs": jax.P(("a", "b")), "out_specs": jax.P(None, ("b", "a"))}
+program = jax.jit(jax.shard_map(scatter, mesh=mesh, **specs)).lower(x).compile()
+assert "reduce-scatter(" not in program.as_text()
+np.testing.assert_array_equal(program(x), x.sum(0, keepdims=True))
+"""
+
+
+def test_cpu_hosts_sum_and_scatter_without_gloos_faulty_collective():
+    subprocess.run([sys.executable, "-c", SUM_AND_SCATTER, f"127.0.0.1:{free_port()}"], check=True)
