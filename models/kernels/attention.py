@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.matmul import add_at, contract
-from llmtrain.models.kernels.remat import keep_product
+from llmtrain.models.kernels.remat import keep_residual
 
 MASKED = -1e30  # finite, so that a block with no visible key gives no NaN
 
@@ -105,7 +105,7 @@ def _forward(
         return (out / total).swapaxes(-1, -2), peak + jnp.log(total)
 
     out, log_total = lax.map(query_block, (all_queries, all_visible))
-    out, log_total = keep_product(_from_blocks(out, q), platform), keep_product(log_total, platform)
+    out, log_total = keep_residual(_from_blocks(out, q), platform), keep_residual(log_total, platform)
     return out, (q, k, v, spans, out, log_total)
 
 

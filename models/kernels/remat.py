@@ -24,18 +24,16 @@ def keep_routing(indices: Any) -> Any:
 
 
 def keep_product(x: Array, platform: str) -> Array:
-    return _keep_bits(x) if platform == "cpu" and x.itemsize == 2 else checkpoint_name(x, "product")
+    return _keep_product(x, platform) if platform == "cpu" else keep_residual(x, platform)
 
 
-@jax.custom_vjp
-def _keep_bits(x: Array) -> Array:
-    """XLA:CPU widens a whole stack of bfloat16 values to write one layer's into it; integers it updates in place."""
-    return x
+def keep_residual(x: Array, platform: str) -> Array:
+    """For a kernel's own forward pass, which is not differentiated."""
+    if platform != "cpu" or x.itemsize != 2:
+        return checkpoint_name(x, "product")
+    # XLA:CPU widens a whole stack of bfloat16 values to write one layer's into it; integers it updates in place.
+    return lax.bitcast_convert_type(checkpoint_name(lax.bitcast_convert_type(x, "uint16"), "product"), x.dtype)
 
 
-def _forward(x: Array) -> tuple[Array, None]:
-    bits = checkpoint_name(lax.bitcast_convert_type(x, "uint16"), "product")
-    return lax.bitcast_convert_type(bits, x.dtype), None
-
-
-_keep_bits.defvjp(_forward, lambda _, d_out: (d_out,))
+_keep_product = jax.custom_vjp(lambda x, platform: x, nondiff_argnums=(1,))
+_keep_product.defvjp(lambda x, platform: (keep_residual(x, platform), None), lambda platform, _, d_out: (d_out,))
