@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from llmtrain.models.collectives import gather_weight, sum_result
+from llmtrain.models.kernels.bfloat16 import narrow
 from llmtrain.models.kernels.choice import Kernels
 from llmtrain.models.schedule import Schedule
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
@@ -91,4 +92,4 @@ class Compute:
         return x.astype(jnp.float32) if self.platform == "cpu" and x.dtype == jnp.bfloat16 else x
 
     def cast(self, x: Array) -> Array:
-        return x.astype(jnp.dtype(self.dtype))
+        return narrow(x, jnp.dtype(self.dtype), self.platform)

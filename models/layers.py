@@ -1,13 +1,12 @@
 """The small parts that attention, experts and the decoder share."""
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.experts import swiglu
 from llmtrain.models.kernels.matmul import matmul
+from llmtrain.models.kernels.pointwise import rms_norm
 from llmtrain.models.kernels.remat import keep_product
 from llmtrain.models.weights import Weights
 from llmtrain.presets.layout import LogicalAxes, Spec
@@ -44,9 +43,7 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (normed * self.scale[...]).astype(x.dtype)
+        return rms_norm(x, self.scale[...], self.eps)
 
 
 class GatedMlp(nnx.Module):

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from llmtrain.models.kernels.pointwise import rotate
 from llmtrain.presets.schema import Llama3RopeConfig, RopeConfig, YarnConfig
 
 
 class Positions(NamedTuple):
-    """Each token's index in its document, with the cosine and sine of its angles as [batch, length, 1, 1, pairs]."""
+    """Each token's index in its document, with the cosine and sine of its angles as [batch, length, 1, pairs]."""
 
     in_document: Array
     cos: Array
@@ -19,9 +20,7 @@ class Positions(NamedTuple):
 
     def rotate(self, x: Array) -> Array:
         """Turns the pairs (i, i + pairs) of a [batch, length, heads, 2 * pairs] array."""
-        halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        turned = halves * self.cos + halves[..., ::-1, :] * self.sin * np.array([[-1], [1]], np.float32)
-        return turned.astype(x.dtype).reshape(x.shape)
+        return rotate(x, self.cos, self.sin)
 
 
 def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positions:
@@ -33,7 +32,7 @@ def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positi
     if config.llama3:
         frequencies = _stretch_by_turns(frequencies, config.llama3)
     # Always float32: bfloat16 cannot tell position 257 from 256.
-    angles = in_document[..., None, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    angles = in_document[..., None, None].astype(jnp.float32) * frequencies.astype(np.float32)
     return Positions(in_document, jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
 
 

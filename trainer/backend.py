@@ -11,6 +11,9 @@ from llmtrain.models.kernels.choice import fused_kernels, portable_kernels
 from llmtrain.trainer.kernel_check import without_faulty
 from llmtrain.trainer.plan import Plan
 
+# AVX-512 where there is any. Without that pass, optimization barriers also stop fusion, as they do in newer JAX.
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
+
 COMBINED_BYTES = 256 << 20  # large enough to send a layer's weights together
 
 # The scheduler runs collectives beside the products that do not wait for them.
@@ -36,4 +39,6 @@ def make_compute(plan: Plan, mesh: Mesh | AbstractMesh) -> Compute:
 
 
 def compiler_options(compute: Compute) -> dict[str, Any]:
+    if compute.platform == "cpu":
+        return CPU_OPTIONS
     return GPU_OVERLAP if compute.platform == "gpu" and compute.layout.devices > 1 else {}

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from llmtrain.models.kernels.bfloat16 import as_bits, narrow_exp
 from llmtrain.models.kernels.matmul import contract, sum_outer_products
 from llmtrain.presets.rules import MeshAxes
 
@@ -35,28 +36,34 @@ def cross_entropy_sum(
     return _chunked(platform, vocab_axes, output, (in_chunks(hidden), in_chunks(targets), in_chunks(real)))
 
 
-def _chunk_loss(vocab_axes: MeshAxes, output: Array, chunk: Chunks) -> tuple[Array, Array]:
-    """One chunk's loss, and its gradient with respect to the logits."""
+def _chunk_loss(platform: str, vocab_axes: MeshAxes, output: Array, chunk: Chunks) -> tuple[Array, Array, Array]:
+    """One chunk's loss, and its gradient with respect to the logits as a matrix and a factor for each row.
+
+    Leaving the softmax's division to that factor saves a pass over the logits.
+    """
     hidden, targets, real = chunk
     logits = contract("td,dv->tv", hidden, output)
     peak = lax.pmax(logits.max(-1, keepdims=True), vocab_axes)
-    log_total = peak + jnp.log(lax.psum(jnp.exp(logits - peak).sum(-1, keepdims=True), vocab_axes))
+    weights = narrow_exp(logits - peak, hidden.dtype, platform)
+    total = lax.psum(weights.sum(-1, jnp.float32, keepdims=True), vocab_axes)
     held_here = real & (targets >= 0) & (targets < logits.shape[-1])
-    loss = jnp.where(held_here, log_total - jnp.take_along_axis(logits, targets, -1, mode="clip"), 0).sum()
-    d_logits = (jnp.exp(logits - log_total) - (jnp.arange(logits.shape[-1]) == targets)) * real
-    return loss, d_logits.astype(hidden.dtype)
+    target = jnp.take_along_axis(logits, targets, -1, mode="clip") - peak
+    at_target = as_bits((narrow_exp(target, hidden.dtype, platform) - total).astype(hidden.dtype), platform)
+    place = jnp.arange(len(targets))[:, None], jnp.where(held_here, targets, logits.shape[-1])
+    d_logits = as_bits(weights, platform).at[place].set(at_target, mode="drop", unique_indices=True)
+    return jnp.where(held_here, jnp.log(total) - target, 0).sum(), d_logits.view(hidden.dtype), real / total
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _chunked(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> Array:
-    return lax.map(lambda chunk: _chunk_loss(vocab_axes, output, chunk)[0], chunks).sum()
+    return lax.map(lambda chunk: _chunk_loss(platform, vocab_axes, output, chunk)[0], chunks).sum()
 
 
 def _forward(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> tuple[Array, tuple[Array, Array]]:
     def add_chunk(d_output: Array, chunk: Chunks) -> tuple[Array, Any]:
-        loss, d_logits = _chunk_loss(vocab_axes, output, chunk)
-        d_hidden = contract("tv,dv->td", d_logits, output).astype(d_logits.dtype)
-        return d_output + sum_outer_products(chunk[0], d_logits, platform), (loss, d_hidden)
+        loss, d_logits, factor = _chunk_loss(platform, vocab_axes, output, chunk)
+        d_hidden, hidden = ((x * factor).astype(output.dtype) for x in (contract("tv,dv->td", d_logits, output), chunk[0]))
+        return d_output + sum_outer_products(hidden, d_logits, platform), (loss, d_hidden)
 
     d_output, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros(output.shape), chunks)
     return losses.sum(), (d_output, d_hidden)

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from llmtrain.models.kernels.bfloat16 import narrow, settle
+
 
 def precision_for(x: Array) -> lax.Precision | None:
     """Float32 operands keep their bits, which GPUs and TPUs would round away."""
@@ -32,7 +34,7 @@ def sum_outer_products(left: Array, right: Array, platform: str) -> Array:
     # XLA:CPU is up to 4 times slower on a transposed left operand, so the narrower one is transposed in memory first.
     if left.shape[-1] > right.shape[-1]:
         return _row_major(sum_outer_products(right, left, platform)).T
-    return contract("m...,...n->mn", _row_major(jnp.moveaxis(left, -1, 0)), right)
+    return contract("m...,...n->mn", _row_major(jnp.moveaxis(settle(left), -1, 0)), right)
 
 
 def _row_major(x: Array) -> Array:
@@ -50,7 +52,7 @@ def matmul(x: Array, weight: Array, platform: str) -> Array:
 @jax.custom_vjp
 def _cpu_matmul(x: Array, weight: Array) -> Array:
     """XLA:CPU is fast only on bfloat16 operands with a float32 result, which autodiff would not keep to."""
-    return contract("...m,mn->...n", x, weight.astype(x.dtype)).astype(x.dtype)
+    return narrow(contract("...m,mn->...n", x, narrow(weight, x.dtype, "cpu")), x.dtype, "cpu")
 
 
 def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -59,8 +61,9 @@ def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     x, weight = saved
-    d_x = contract("...n,mn->...m", d_out, weight.astype(x.dtype))
-    return d_x.astype(x.dtype), sum_outer_products(x, d_out, "cpu").astype(weight.dtype)
+    d_out = settle(d_out)
+    d_x = contract("...n,mn->...m", d_out, narrow(weight, x.dtype, "cpu"))
+    return narrow(d_x, x.dtype, "cpu"), sum_outer_products(x, d_out, "cpu").astype(weight.dtype)
 
 
 _cpu_matmul.defvjp(_forward, _backward)

@@ -1,0 +1,43 @@
+"""The element-wise steps of a layer. Each works in float32, with a backward pass that reads its inputs once."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from llmtrain.models.kernels.bfloat16 import settle
+
+
+@jax.custom_vjp
+def rotate(x: Array, cos: Array, sin: Array) -> Array:
+    """Turns the pairs (i, i + half) of the last dimension."""
+    first, second = jnp.split(settle(x).astype(jnp.float32), 2, axis=-1)
+    halves = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
+
+
+rotate.defvjp(
+    lambda x, cos, sin: (rotate(x, cos, sin), (cos, sin)),
+    lambda angles, d_out: (rotate(d_out, angles[0], -angles[1]), None, None),
+)
+
+
+def _inverse_size(x: Array, eps: float) -> Array:
+    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + eps)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def rms_norm(x: Array, scale: Array, eps: float) -> Array:
+    return (x * _inverse_size(x, eps) * scale).astype(x.dtype)
+
+
+def _rms_norm_backward(eps: float, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    (x, scale), d_out = saved, settle(d_out)
+    inverse = settle(_inverse_size(x, eps))
+    along = settle((x.astype(jnp.float32) * d_out * scale).mean(-1, keepdims=True) * inverse**2)
+    d_scale = (x * inverse * d_out).sum(range(x.ndim - 1))
+    return ((d_out * scale.astype(jnp.float32) - x * along) * inverse).astype(x.dtype), d_scale.astype(scale.dtype)
+
+
+rms_norm.defvjp(lambda x, scale, eps: (rms_norm(x, scale, eps), (x, scale)), _rms_norm_backward)
