@@ -13,17 +13,22 @@ from llmtrain.presets.rules import MeshAxes
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def gather_weight(shard: Array, spec: Spec, dtype: str) -> Array:
     """FSDP's pair: the weight travels in `dtype`, and its gradient is summed and scattered back in float32."""
+    # Both work on a new leading dimension. For any other, XLA transposes a float32 copy of the whole stack of layers.
     weight = shard.astype(dtype)
     for dimension, axes in enumerate(spec):
-        weight = lax.all_gather(weight, axes, axis=dimension, tiled=True) if axes else weight
+        if axes:
+            weight = lax.collapse(jnp.moveaxis(lax.all_gather(weight, axes), 0, dimension), dimension, dimension + 2)
     return weight
 
 
 def _scatter_gradient(spec: Spec, dtype: str, _: None, gradient: Array) -> tuple[Array]:
-    gradient = gradient.astype(jnp.float32)
     for dimension, axes in enumerate(spec):
-        gradient = lax.psum_scatter(gradient, axes, scatter_dimension=dimension, tiled=True) if axes else gradient
-    return (gradient,)
+        if axes:
+            shards = gradient.reshape(
+                *gradient.shape[:dimension], lax.axis_size(axes), -1, *gradient.shape[dimension + 1 :]
+            )
+            gradient = lax.psum_scatter(jnp.moveaxis(shards, dimension, 0).astype(jnp.float32), axes)
+    return (gradient.astype(jnp.float32),)
 
 
 gather_weight.defvjp(lambda shard, spec, dtype: (gather_weight(shard, spec, dtype), None), _scatter_gradient)

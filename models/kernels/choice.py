@@ -8,9 +8,9 @@ from jax import Array
 
 from llmtrain.models.kernels.attention import attention
 from llmtrain.models.kernels.experts import GroupedMatmul, routed_experts
-from llmtrain.models.kernels.grouped_matmul import grouped_matmul
 from llmtrain.models.kernels.loss import cross_entropy_sum
 from llmtrain.models.kernels.swap import swap_blocks, swap_filled_rows
+from llmtrain.models.kernels.tiled_experts import tiled_experts
 
 
 class Tiles(NamedTuple):
@@ -40,10 +40,9 @@ def portable_kernels(platform: str) -> Kernels:
         """The queries come in runs of `run` consecutive tokens."""
         return attention(q, k, v, first_key, last_key, scale, min(tiles.attention, run), platform)
 
-    multiply = partial(grouped_matmul, tile=tiles.experts, platform=platform)
     return Kernels(
         attend,
-        partial(routed_experts, grouped_matmul=multiply, platform=platform),
+        partial(tiled_experts, tile=tiles.experts, platform=platform),
         partial(cross_entropy_sum, chunk=tiles.loss, platform=platform),
     )
 
@@ -68,5 +67,5 @@ def fused_kernels(platform: str) -> Kernels:
             return gpu_attention.attention(q, k, v, first_key, last_key, scale, gpu_attention.tuning_for(q.shape[3]))
 
         multiply = partial(gpu_grouped_matmul.grouped_matmul, tuning=gpu_grouped_matmul.TUNING)
-    experts = partial(routed_experts, grouped_matmul=multiply, platform=platform)
+    experts = partial(routed_experts, grouped_matmul=multiply)
     return Kernels(attend, experts, portable.loss, swap_filled_rows)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from llmtrain.models.kernels.bfloat16 import settle
 from llmtrain.models.kernels.remat import keep_product, keep_routing
 
 GroupedMatmul = Callable[..., Array]  # (rows, weights, group_sizes)
@@ -18,17 +19,20 @@ def swiglu(gate: Array, up: Array) -> Array:
 
 
 def routed_experts(
-    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, grouped_matmul: GroupedMatmul, platform: str
+    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, grouped_matmul: GroupedMatmul
 ) -> Array:
     """For each token of x, the gated sum of its experts' outputs. `experts` and `gates` are [..., top_k]."""
     order, slots, sizes = sort_choices(experts, len(down))
     multiply = partial(grouped_matmul, group_sizes=sizes)
     rows = spread(x.reshape(-1, x.shape[-1]), order, slots)
-    gate_and_up = keep_product(multiply(rows, gate_up.reshape(*gate_up.shape[:2], -1)), platform)
-    hidden = swiglu(*jnp.split(gate_and_up, 2, axis=-1))
-    # Gating before the last product, not after, means that the backward pass does not need its output.
-    hidden *= spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
+    product = keep_product(multiply(rows, gate_up.reshape(*gate_up.shape[:2], -1)), "accelerator")
+    hidden = activate(product, spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1)))
     return collect(multiply(hidden.astype(x.dtype), down), order, slots).reshape(x.shape)
+
+
+def activate(product: Array, gates: Array) -> Array:
+    """Gating before the last product, not after, means that the backward pass does not need its output."""
+    return swiglu(*jnp.split(product, 2, axis=-1)) * gates
 
 
 def sort_choices(choices: Array, groups: int) -> tuple[Array, Array, Array]:
@@ -56,7 +60,7 @@ def spread(tokens: Array, order: Array, slots: Array) -> Array:
 @jax.custom_vjp
 def collect(rows: Array, order: Array, slots: Array) -> Array:
     """Sums each token's slots."""
-    return sum((take_or_zero(rows, slot) for slot in slots.T), jnp.zeros((), jnp.float32)).astype(rows.dtype)
+    return sum((settle(take_or_zero(rows, slot)) for slot in slots.T), jnp.zeros((), jnp.float32)).astype(rows.dtype)
 
 
 # Each is the other's transpose. Saying so keeps both passes to gathers, where autodiff would scatter.

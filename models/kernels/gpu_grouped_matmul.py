@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from llmtrain.models.kernels.gpu_launch import Launch, dot
-from llmtrain.models.kernels.grouped_matmul import list_tiles
 from llmtrain.models.kernels.matmul import pad_to
 
 
@@ -37,6 +36,17 @@ def grouped_matmul(rows: Array, weights: Array, group_sizes: Array, tuning: Tuni
     return _grouped_matmul(*padded, group_sizes, tuning)[:, : weights.shape[2]]
 
 
+def _list_tiles(group_sizes: Array, rows: int, tile: int) -> tuple[Array, Array, Array]:
+    """Each tile's group, first row, and that group's end. The list is padded with tiles that start past their end."""
+    row_ends = jnp.cumsum(group_sizes)
+    tiles = -(-group_sizes // tile)
+    tile_ends = jnp.cumsum(tiles)
+    every_tile = jnp.arange(rows // tile + len(group_sizes))
+    groups = jnp.searchsorted(tile_ends[:-1], every_tile, side="right", method="compare_all")
+    starts = (row_ends - group_sizes)[groups] + (every_tile - (tile_ends - tiles)[groups]) * tile
+    return groups, starts, row_ends[groups]
+
+
 def _load_rows(ref: Any, rows: Any, end: Array, columns: Any) -> Array:
     return triton.load(ref.at[rows, columns], mask=(rows.start + jnp.arange(rows.size) < end)[:, None], other=0.0)
 
@@ -45,7 +55,7 @@ def _multiply(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks, t
     inner, width = rows.shape[1], weights.shape[1 if transposed else 2]
     depth, across = math.gcd(inner, blocks.depth), math.gcd(width, blocks.columns)
     # The rows after the last group are one more group, whose sum has no terms.
-    tiles = list_tiles(jnp.append(group_sizes, len(rows) - group_sizes.sum()), len(rows), blocks.rows)
+    tiles = _list_tiles(jnp.append(group_sizes, len(rows) - group_sizes.sum()), len(rows), blocks.rows)
 
     def kernel(tiles: Any, rows: Any, weights: Any, out: Any) -> None:
         tile, column = lax.div(pl.program_id(0), width // across), lax.rem(pl.program_id(0), width // across)

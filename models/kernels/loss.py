@@ -62,7 +62,9 @@ def _chunked(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks)
 def _forward(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> tuple[Array, tuple[Array, Array]]:
     def add_chunk(d_output: Array, chunk: Chunks) -> tuple[Array, Any]:
         loss, d_logits, factor = _chunk_loss(platform, vocab_axes, output, chunk)
-        d_hidden, hidden = ((x * factor).astype(output.dtype) for x in (contract("tv,dv->td", d_logits, output), chunk[0]))
+        d_hidden, hidden = (
+            (x * factor).astype(output.dtype) for x in (contract("tv,dv->td", d_logits, output), chunk[0])
+        )
         return d_output + sum_outer_products(hidden, d_logits, platform), (loss, d_hidden)
 
     d_output, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros(output.shape), chunks)

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain.models.kernels.attention import attention as attention_over_spans
-from llmtrain.models.kernels.experts import routed_experts
-from llmtrain.models.kernels.grouped_matmul import grouped_matmul
+from llmtrain.models.kernels.bfloat16 import narrow, narrow_exp
 from llmtrain.models.kernels.loss import cross_entropy_sum
 from llmtrain.models.kernels.matmul import matmul
+from llmtrain.models.kernels.tiled_experts import tiled_experts
 
 # "gpu" selects the code that accelerators run; here it runs on the CPU.
 BOTH_PATHS = pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -113,27 +113,23 @@ def test_loss_never_holds_all_logits():
 )
 def test_routed_experts(platform, dtype, tolerance, experts):
     inputs = normal((len(experts), 8), experts.shape, (4, 8, 2, 6), (4, 6, 8))
-    multiply = partial(grouped_matmul, tile=8, platform=platform)
-    ours = in_precision(dtype, lambda x, *rest: routed_experts(x, experts, *rest, multiply, platform))
+    ours = in_precision(dtype, lambda x, *rest: tiled_experts(x, experts, *rest, 8, platform))
     expected = value_and_grads(lambda x, *rest: naive.routed_experts(x, experts, *rest), *inputs)
     assert_close(value_and_grads(ours, *inputs), expected, tolerance)
 
 
-_grouped = jax.jit(partial(grouped_matmul, tile=4, platform="cpu"))
+_tiled = jax.jit(partial(tiled_experts, tile=4, platform="cpu"))
 
 
-@given(st.lists(st.integers(0, 30), min_size=5, max_size=5))
-def test_grouped_matmul_for_any_group_sizes(cuts):
-    ends = sorted(cuts)
-    rows, weights = normal((30, 3), (5, 3, 2))
-    expected = np.zeros((30, 2))
-    for weight, start, stop in zip(weights, [0, *ends], ends, strict=False):
-        expected[start:stop] = rows[start:stop] @ weight
-    assert_close(_grouped(rows, weights, np.diff([0, *ends])), expected, 1e-5)
+@given(st.lists(st.integers(0, 5), min_size=30, max_size=30))
+def test_experts_for_any_routing(choices):
+    experts = np.reshape(choices, (15, 2))
+    x, *rest = normal((15, 3), experts.shape, (5, 3, 2, 2), (5, 2, 3))
+    np.testing.assert_allclose(_tiled(x, experts, *rest), naive.routed_experts(x, experts, *rest), atol=1e-5)
 
 
 def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):
-    from llmtrain.models.kernels import grouped_matmul as module
+    from llmtrain.models.kernels import tiled_experts as module
 
     multiplied, contract = [], module.contract
 
@@ -142,9 +138,26 @@ def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):
         return contract(equation, left, right)
 
     monkeypatch.setattr(module, "contract", counting)
-    for experts in (4, 64):
+    for count in (4, 64):
         multiplied.clear()
-        sizes = np.random.default_rng(0).multinomial(2048, np.ones(experts) / experts)
-        grouped_matmul(jnp.ones((2048, 4)), jnp.ones((experts, 4, 4)), sizes, 128, "cpu").block_until_ready()
+        experts = np.random.default_rng(0).integers(count, size=(2048, 1))
+        x, *rest = map(jnp.asarray, normal((2048, 4), experts.shape, (count, 4, 2, 4), (count, 4, 4)))
+        tiled_experts(x, experts, *rest, 128, "cpu").block_until_ready()
         jax.effects_barrier()
-        assert 2048 <= sum(multiplied) < 2 * 2048
+        assert 2048 <= sum(multiplied) / 2 < 2 * 2048
+
+
+def test_narrowing_by_integers_is_the_usual_conversion():
+    low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    x = jnp.asarray((np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | low).view(np.float32))
+    np.testing.assert_array_equal(
+        *(y.astype("float32") for y in (narrow(x, jnp.bfloat16, "cpu"), x.astype("bfloat16")))
+    )
+
+
+def test_the_quick_exponential_is_within_bfloat16s_rounding():
+    x = np.linspace(-80, 1, 100_001, dtype=np.float32)
+    ratio = np.asarray(narrow_exp(x, jnp.bfloat16, "cpu"), np.float64) / np.exp(x.astype(np.float64))
+    assert np.abs(ratio - 1).max() < 1.03 * 2**-8
+    assert abs(ratio.mean() - 1) < 2e-5
+    assert narrow_exp(jnp.array([0, -1e30, -jnp.inf]), jnp.bfloat16, "cpu").tolist() == [1, 0, 0]
