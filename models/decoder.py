@@ -57,7 +57,10 @@ def _run_stack(stack: Layer, x: Array, positions: Positions, real: Array, comput
     if compute.schedule:
         return run_pipeline(run_layer, stacked, x, positions, real, compute.schedule, compute)
     body = rematerialize(
-        lambda x, weights: run_layer(weights, x, positions, real, compute), compute.remat, compute.scan_layers
+        lambda x, weights: run_layer(weights, x, positions, real, compute),
+        compute.remat,
+        compute.scan_layers,
+        compute.platform,
     )
     return lax.scan(body, compute.shard(x, RESIDUAL), stacked, unroll=not compute.scan_layers)
 
@@ -131,7 +134,11 @@ class Decoder(nnx.Module):
             loss = compute.kernels.loss(hidden, compute.cast(output), targets - ids[0], real, vocab_axes=vocab)
             return loss[None, None, None]
 
-        output = self.embedding[...].T if self.output is None else self.output[...]
+        # The backward pass then scatters this weight's gradient first, and does not hold it whole through every layer.
+        hidden, output = lax.optimization_barrier(
+            (hidden, (self.embedding if self.output is None else self.output)[...])
+        )
+        output = output.T if self.output is None else output
         by_token = ((x, (batch, length)) for x in (hidden, targets, real))
         by_id = compute.weight(output, OUTPUT_AXES, ((), vocab)), (jnp.arange(output.shape[1]), (vocab,))
         return compute.on_shards(kernel, logits, *by_token, *by_id).sum(), stats

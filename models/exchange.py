@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.experts import collect, sort_choices, spread
-from llmtrain.models.kernels.swap import swap_blocks
 from llmtrain.presets.rules import MeshAxes
 
 HEADROOM = 1.25
@@ -26,13 +25,13 @@ Operands = tuple[Array, ...]
 
 def exchanged_experts(
     local: LocalExperts,
+    swap: Any,
     axes: MeshAxes,
     x: Array,
     experts: Array,
     gates: Array,
     gate_up: Array,
     down: Array,
-    swap: Any = swap_blocks,
 ) -> Array:
     """Like `local`, for weights whose experts are divided over `axes`."""
     operands = x.reshape(-1, x.shape[-1]), gates.reshape(-1, 1), gate_up, down

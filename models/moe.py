@@ -30,7 +30,7 @@ class MixtureOfExperts(nnx.Module):
         experts, gates, stats = self.router(x, real, compute)
         axes = expert_axes(compute.layout)
         local = compute.kernels.experts
-        exchanged = partial(exchanged_experts, local, axes.experts, swap=compute.kernels.swap)
+        exchanged = partial(exchanged_experts, local, compute.kernels.swap, axes.experts)
 
         def kernel(*operands: Array) -> Array:
             out = exchanged(*operands) if axes.experts else local(*operands)

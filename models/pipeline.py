@@ -36,24 +36,24 @@ def run_pipeline(
         inner = replace(compute, mesh=jax.sharding.get_abstract_mesh(), layout=layout.without_axes(stages + replicas))
         stage, inputs = index[0], jax.tree.map(lambda rows: into_microbatches(rows, count), whole)
 
-        def run_slot(x: Array, slot: Array, positions: Any, real: Array) -> tuple[Array, Any]:
-            # Indexed here, under rematerialisation, or the backward pass would keep a copy of the weights each tick.
+        def run_slot(x: Array, slot: Array, microbatch: Array, busy: Array) -> tuple[Array, Any]:
+            # Indexed here, under rematerialisation, or the backward pass would keep a copy of them each tick.
             layer = jax.tree.map(lambda stacked: stacked[slot], weights)
-            return run_layer(layer, x, positions, real & filled[stage * held + slot], inner)
+            positions, real = jax.tree.map(lambda parts: parts[microbatch], inputs[1:])
+            # An idle tick holds only padding, so it adds nothing to the statistics.
+            return run_layer(layer, x, positions, real & busy & filled[stage * held + slot], inner)
 
-        run_slot = rematerialize(run_slot, compute.remat, scanned=True)
+        run_slot = rematerialize(run_slot, compute.remat, scanned=True, platform=compute.platform)
 
         def tick(carry: tuple[Array, Array], now: Array) -> tuple[tuple[Array, Array], Any]:
             arrived, results = carry
             microbatch, repeat = schedule.work_at(now - stage)
             busy = (now >= stage) & (microbatch < count)
             microbatch = jnp.clip(microbatch, 0, count - 1)
-            entering, positions, real = jax.tree.map(lambda parts: parts[microbatch], inputs)
-            x = inner.shard(jnp.where((stage == 0) & (repeat == 0), entering, arrived), RESIDUAL)
+            x = inner.shard(jnp.where((stage == 0) & (repeat == 0), inputs[0][microbatch], arrived), RESIDUAL)
             slots = repeat * depth + jnp.arange(depth)
-            # An idle tick holds only padding, so it adds nothing to the statistics.
             x, stats = lax.scan(
-                lambda x, slot: run_slot(x, slot, positions, real & busy), x, slots, unroll=not compute.scan_layers
+                lambda x, slot: run_slot(x, slot, microbatch, busy), x, slots, unroll=not compute.scan_layers
             )
             leaving = busy & (stage == schedule.stages - 1) & (repeat == schedule.repeats - 1)
             results = add_at(results, microbatch, jnp.where(leaving, x, 0))

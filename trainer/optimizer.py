@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -23,6 +24,11 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), after_warmup], [warmup])(step)
 
 
+def _clip(most: float) -> optax.GradientTransformation:
+    """By one factor. optax divides each gradient, which costs a CPU another pass over them all."""
+    return optax.stateless(lambda grads, _: optax.tree.scale(most / jnp.maximum(optax.tree.norm(grads), most), grads))
+
+
 def make_optimizer(
     config: OptimizerConfig, params: dict[str, Any], compute: Compute, rate: Array | float
 ) -> optax.GradientTransformation:
@@ -35,7 +41,7 @@ def make_optimizer(
         direction = "muon", optax.partition(parts, labels)
     # The parts are named because checkpoints store their state under these names.
     return optax.named_chain(
-        ("clip", optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()),
+        ("clip", _clip(config.clip_norm) if config.clip_norm else optax.identity()),
         direction,
         ("decay", optax.add_decayed_weights(config.weight_decay, decayed)),
         ("rate", optax.scale(-rate)),

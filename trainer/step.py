@@ -1,7 +1,7 @@
 """The training state, and the programs that create, update and evaluate it on a mesh."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array, lax
 from llmtrain.data.packing import Batch, pack
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.huggingface.reader import Reader
+from llmtrain.models.kernels.bfloat16 import settle
 from llmtrain.models.router import RouterStats, rebalance
 from llmtrain.models.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
@@ -170,7 +171,6 @@ class Trainer:
         grads, loss, stats = self.gradients(state.params, state.router, batch)
         # When the data runs out, the last batches are part padding. Their tokens must not weigh more than others did.
         rate = learning_rate(config.optimizer, config.train.steps, step) * (tokens / batch.real.size)
-        updates, optimizer = self._optimizer(rate).update(grads, state.optimizer, state.params)
         metrics = {"loss": loss / tokens, "grad_norm": optax.tree.norm(grads), "tokens": tokens, "learning_rate": rate}
         router = state.router
         if stats and config.model.moe:
@@ -179,6 +179,10 @@ class Trainer:
             metrics["max_expert_load"] = stats.load.max() * config.model.moe.experts / (tokens * config.model.moe.top_k)
 
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
-        updated = optax.apply_updates(state.params, updates), router, optimizer
-        kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, tuple(state[1:]))
-        return TrainState(step, *kept), metrics | {"step": step, "skipped": ~finite}
+        if_finite = partial(jax.tree.map, partial(jnp.where, finite))
+        update = partial(self._optimizer(rate).update, grads, params=state.params)
+        params = if_finite(optax.apply_updates(state.params, update(state.optimizer)[0]), state.params)
+        # The moments are overwritten only once the weights have used them. XLA:CPU would otherwise copy them all.
+        params, moments = settle((params, state.optimizer))
+        state = TrainState(step, params, if_finite(router, state.router), if_finite(update(moments)[1], moments))
+        return state, metrics | {"step": step, "skipped": ~finite}

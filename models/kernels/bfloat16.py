@@ -1,6 +1,7 @@
 """Ways round XLA:CPU's slow handling of bfloat16. They change no value, and do nothing on an accelerator."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +28,10 @@ def narrow_exp(x: Array, dtype: DTypeLike, platform: str) -> Array:
 
 def as_bits(x: Array, platform: str) -> Array:
     """For an array that is sliced or updated in a loop: all of it would be widened each time. `view` undoes this."""
-    return x.view(jnp.uint16) if platform == "cpu" and x.dtype == jnp.bfloat16 else x
+    return jnp.asarray(x).view(jnp.uint16 if platform == "cpu" and x.dtype == jnp.bfloat16 else x.dtype)
 
 
-def settle(x: Array) -> Array:
+def settle(x: Any) -> Any:
     """Computes x once. Fused into a transpose, its arithmetic would run one element at a time."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 

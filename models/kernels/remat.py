@@ -4,19 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+
+from llmtrain.models.kernels.bfloat16 import as_bits
 
 # Routing is always kept: recomputed scores may round differently, and a near tie would then send the gradient to
 # an expert that the token never visited.
-KEPT = {"minimal": ("routing", "product"), "full": ("routing",)}
+KEPT = {"minimal": ("routing", "input", "product"), "full": ("routing", "input")}
 
 
-def rematerialize(layer: Callable[..., Any], remat: str, scanned: bool) -> Callable[..., Any]:
+def rematerialize(layer: Callable[..., Any], remat: str, scanned: bool, platform: str) -> Callable[..., Any]:
     if remat == "none":
         return layer
     policy = jax.checkpoint_policies.save_only_these_names(*KEPT[remat])
-    return jax.checkpoint(layer, policy=policy, prevent_cse=not scanned)
+
+    def from_its_input(x: Array, *others: Any) -> Any:
+        return layer(_keep_bits(x, "input") if platform == "cpu" else x, *others)
+
+    return jax.checkpoint(from_its_input, policy=policy, prevent_cse=not scanned)
 
 
 def keep_routing(indices: Any) -> Any:
@@ -24,16 +30,13 @@ def keep_routing(indices: Any) -> Any:
 
 
 def keep_product(x: Array, platform: str) -> Array:
-    return _keep_product(x, platform) if platform == "cpu" else keep_residual(x, platform)
+    return _keep_bits(x, "product") if platform == "cpu" else checkpoint_name(x, "product")
 
 
-def keep_residual(x: Array, platform: str) -> Array:
+def keep_residual(x: Array, platform: str, name: str = "product") -> Array:
     """For a kernel's own forward pass, which is not differentiated."""
-    if platform != "cpu" or x.itemsize != 2:
-        return checkpoint_name(x, "product")
-    # XLA:CPU widens a whole stack of bfloat16 values to write one layer's into it; integers it updates in place.
-    return lax.bitcast_convert_type(checkpoint_name(lax.bitcast_convert_type(x, "uint16"), "product"), x.dtype)
+    return checkpoint_name(as_bits(x, platform), name).view(x.dtype)
 
 
-_keep_product = jax.custom_vjp(lambda x, platform: x, nondiff_argnums=(1,))
-_keep_product.defvjp(lambda x, platform: (keep_residual(x, platform), None), lambda platform, _, d_out: (d_out,))
+_keep_bits = jax.custom_vjp(lambda x, name: x, nondiff_argnums=(1,))
+_keep_bits.defvjp(lambda x, name: (keep_residual(x, "cpu", name), None), lambda name, _, d_out: (d_out,))

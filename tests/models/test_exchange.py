@@ -36,7 +36,7 @@ def ragged_all_to_all(rows, out, starts, sent, landings, received, axis_name):
 
 def on_four_devices(local, swap):
     split = PartitionSpec("e")
-    kernel = partial(exchanged_experts, local, ("e",), swap=swap)
+    kernel = partial(exchanged_experts, local, swap, ("e",))
     return jax.shard_map(kernel, mesh=Mesh(jax.devices()[:4], "e"), in_specs=split, out_specs=split, check_vma=False)
 
 
