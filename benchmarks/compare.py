@@ -1,0 +1,92 @@
+"""Alternates `llmtrain train` with its peers, then rewrites the table and the chart of docs/benchmarks.md.
+
+python benchmarks/compare.py                  # every CPU workload; installs the peers on first use
+python benchmarks/compare.py dense --rounds 1
+python benchmarks/compare.py --gpu            # with the PyTorch and transformers of this environment
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import peers
+import report
+import yaml
+from timing import llmtrain_json, time_llmtrain, time_peer
+
+HERE = Path(__file__).resolve().parent
+
+DENSE = {"MaxText": "remat_policy=minimal_with_context", "PyTorch": "--compile model --narrow-copy"}
+UNROLLED = "remat_policy=none scan_layers=false"
+MOE = {"MaxText": f"{UNROLLED} capacity_factor=-1", "PyTorch": "--compile layers --narrow-copy"}
+PIPELINE = "custom_mesh_and_rule=pipeline-large-moe num_layers_per_pipeline_stage=1 pipeline_parallel_layers=4"
+
+# For each workload, each peer's fastest settings.
+CPU = {
+    "dense": DENSE,
+    "moe": MOE | {report.DROPPING: f"{UNROLLED} capacity_factor=1.25"},
+    "pipeline": {"MaxText": f"{PIPELINE} capacity_factor=-1"},
+    "long-context": DENSE,
+    "large-vocabulary": DENSE,
+    "many-experts": MOE,
+}
+GPU = {
+    "gpu-dense": {"PyTorch": "--compile layers --narrow-copy"},
+    "gpu-moe": {"PyTorch": "--compile layers --narrow-copy", "PyTorch, autocast": ""},
+}
+
+
+def one_round(name: str, settings: dict[str, str], scratch: Path) -> dict[str, dict]:
+    preset = HERE / "workloads" / f"{name}.yml"
+    workload = yaml.safe_load(preset.read_text())
+    devices, cache = math.prod(workload.get("parallelism", {}).values()), scratch / "compiled"
+    job = ["--preset", preset] + ["--devices", str(devices)] * (name in CPU)
+    ours = time_llmtrain(job, scratch / "cold", cache)
+    if name in CPU:
+        ours["warm_first_step_seconds"] = time_llmtrain(job, scratch / "warm", cache, True)["first_step_seconds"]
+        (checked,) = llmtrain_json("compile-check", "--preset", preset, "--topology", f"cpu:{devices}")["results"]
+        ours["temporary_bytes"] = checked["memory"]["temporaries"]
+    results = {"llmtrain": ours}
+    for peer, options in settings.items():
+        (folder := scratch / str(len(results))).mkdir()
+        if peer.startswith("MaxText"):
+            command = peers.maxtext(workload, options, devices, folder)
+        else:
+            command = peers.pytorch(workload, options, Path(sys.executable) if name in GPU else None)
+        results[peer] = time_peer(command, folder)
+    for result in results.values():
+        tokens = workload["train"]["batch_size"] * workload["train"]["seq_len"]
+        result["tokens_per_second"] = tokens / result.pop("step_seconds")
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(CPU | GPU))
+    parser.add_argument("--gpu", action="store_true", help="the GPU workloads, for one round")
+    parser.add_argument("--rounds", type=int)
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(CPU | GPU):
+        parser.error(f"{unknown.pop()} is not a workload. Choose from: {', '.join(CPU | GPU)}.")
+    stored = HERE / "results.json"
+    results = json.loads(stored.read_text()) if stored.exists() else {}
+    for name in options.workloads or (GPU if options.gpu else CPU):
+        results[name] = []
+        for _ in range(options.rounds or (1 if name in GPU else 3)):
+            with tempfile.TemporaryDirectory() as scratch:
+                results[name].append(one_round(name, (CPU | GPU)[name], Path(scratch)))
+            print(
+                name, {who: round(result["tokens_per_second"]) for who, result in results[name][-1].items()}, flush=True
+            )
+        results = {name: results[name] for name in CPU | GPU if name in results}
+        stored.write_text(
+            json.dumps(json.loads(json.dumps(results), parse_float=lambda x: round(float(x), 1)), indent=1) + "\n"
+        )
+        report.write(results, HERE.parent / "docs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Times one training run of llmtrain or of a peer, each in a process of its own."""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+LLMTRAIN = [sys.executable, "-c", "from llmtrain.cli.launch import main; main()"]
+WARM_UP_STEPS = 2
+
+
+def time_peer(command: list, scratch: Path) -> dict:
+    """Both peers print a line when a step has finished."""
+    started, finished, log = time.monotonic(), [], ""
+    with subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as peer:
+        for line in peer.stdout:
+            log += line
+            if "completed step:" in line:
+                finished.append(time.monotonic() - started)
+    if peer.returncode:
+        sys.exit(f"The peer failed:\n{log[-3000:]}")
+    steps = [later - earlier for earlier, later in pairwise([0, *finished])]
+    result = {"step_seconds": statistics.median(steps[WARM_UP_STEPS:]), "first_step_seconds": finished[0]}
+    if gibibytes := re.search(r"estimated temp size: ([\d.]+)", log):
+        result["temporary_bytes"] = float(gibibytes[1]) * 2**30
+    return result
+
+
+def time_llmtrain(arguments: list, folder: Path, cache: Path, until_first_step: bool = False) -> dict:
+    """Trains in a new `folder`. The job is killed after its last step, since peers write no checkpoint."""
+    metrics, started, first = folder / "metrics.jsonl", time.monotonic(), None
+    command = [*LLMTRAIN, "train", *arguments, f"run.dir={folder}", f"run.compile_cache={cache}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        while not (metrics.exists() and metrics.stat().st_size) and job.poll() is None:
+            time.sleep(0.02)
+        first, shown = time.monotonic() - started, ""
+        for line in () if until_first_step else job.stdout:
+            shown += line
+            if re.match(r"step (\d+)/\1 ", line):
+                break
+        job.kill()
+    if not metrics.exists() or "portable one" in shown:
+        sys.exit(f"llmtrain did not run as it should:\n{shown}")
+    steps = [json.loads(line)["step_seconds"] for line in metrics.read_text().splitlines()]
+    return {"first_step_seconds": first} | (
+        {} if until_first_step else {"step_seconds": statistics.median(steps[WARM_UP_STEPS:])}
+    )
+
+
+def llmtrain_json(*arguments: object) -> dict:
+    command = [*LLMTRAIN, *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
