@@ -1,17 +1,22 @@
 """llmtrain eval, generate and export"""
 
+import io
 import json
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmtrain.cli.options import Devices, Json, Overrides, Presets
+from llmtrain.cli.hosts import find_place, joined
+from llmtrain.cli.options import MAX_DEVICES, Devices, Json, Overrides, Presets
 from llmtrain.cli.output import make_console, plural, printable, say
+from llmtrain.cli.train import Coordinator, HostId
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import fewest_devices
 from llmtrain.presets.paths import local_path
@@ -20,6 +25,7 @@ from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_model import NO_TOKENIZER, SavedModel
 
 if TYPE_CHECKING:
+    from llmtrain.models.generation import Sampling
     from llmtrain.trainer.step import Trainer
 
 MAX_TOKENS = 1 << 20
@@ -27,6 +33,7 @@ MAX_TOKENS = 1 << 20
 Source = Annotated[
     str, typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, or a Hugging Face model's name or folder.")
 ]
+JobSize = Annotated[int | None, typer.Option(min=1, max=MAX_DEVICES, help="The job's size, with --coordinator.")]
 
 
 class Precision(StrEnum):
@@ -36,12 +43,22 @@ class Precision(StrEnum):
 
 
 def evaluate(
-    source: Source, overrides: Overrides = None, presets: Presets = None, devices: Devices = None, as_json: Json = False
+    source: Source,
+    overrides: Overrides = None,
+    presets: Presets = None,
+    devices: Devices = None,
+    hosts: JobSize = None,
+    coordinator: Coordinator = None,
+    host_id: HostId = None,
+    as_json: Json = False,
 ) -> None:
     """Measure the loss and perplexity over every token of data.eval_path."""
     saved = SavedModel.open(source, presets or (), overrides or ())
-    trainer = _start(saved, saved.eval_plan, devices)
+    with _started(saved, saved.eval_plan, devices, hosts, coordinator, host_id) as job:
+        _evaluate(*job, as_json)
 
+
+def _evaluate(saved: SavedModel, trainer: "Trainer", as_json: bool) -> None:
     from llmtrain.trainer.inference import running_loss
 
     console, corpus, train = make_console(stderr=True), trainer.plan.validation, trainer.config.train
@@ -55,7 +72,7 @@ def evaluate(
         for total, tokens in running_loss(saved, trainer):
             status.update(f"{tokens:,} tokens, loss {total / tokens:.4f}")
     if not math.isfinite(loss := total / tokens):
-        raise UserError(f"The loss is {loss}, so the weights of {source} are damaged or have diverged.")
+        raise UserError(f"The loss is {loss}, so the weights of {saved.source} are damaged or have diverged.")
     perplexity = math.exp(min(loss, 700))  # the largest power that a float holds
     if as_json:
         report = {"loss": loss, "perplexity": perplexity, "tokens": tokens, "rows": corpus.rows}
@@ -75,6 +92,9 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds the sampling.")] = 0,
     presets: Presets = None,
     devices: Devices = None,
+    hosts: JobSize = None,
+    coordinator: Coordinator = None,
+    host_id: HostId = None,
     as_json: Json = False,
 ) -> None:
     """Continue a text, with the likeliest token each time unless asked to sample."""
@@ -85,16 +105,23 @@ def generate(
     saved = SavedModel.open(source, presets or (), overrides or ())
     if saved.lacks_tokenizer:
         raise UserError(NO_TOKENIZER)
-    trainer = _start(saved, saved.plan, devices)
 
     from llmtrain.models.generation import Sampling
+
+    sampling = Sampling(float(bool(top_k or top_p)) if temperature is None else temperature, top_k, top_p, seed)
+    with _started(saved, saved.plan, devices, hosts, coordinator, host_id) as job:
+        _generate(*job, prompt, max_tokens, sampling, as_json)
+
+
+def _generate(
+    saved: SavedModel, trainer: "Trainer", prompt: str, max_tokens: int, sampling: "Sampling", as_json: bool
+) -> None:
     from llmtrain.trainer.inference import make_generator
 
     console, tokenizer = make_console(stderr=True), trainer.plan.tokenizer
     given, stops = tokenizer.prompt(prompt), tokenizer.stops
     if (longest := trainer.config.model.max_length) and len(given) + max_tokens > longest:
         say(console, f"The text may pass the {longest:,} tokens that the model is meant for.", "yellow")
-    sampling = Sampling(float(bool(top_k or top_p)) if temperature is None else temperature, top_k, top_p, seed)
     generator = make_generator(saved, trainer)
     tokens: list[int] = []
     times: list[float] = []
@@ -142,19 +169,39 @@ def export(
         say(console, f"No tokenizer was written. {NO_TOKENIZER}", "yellow")
 
 
-def _start(saved: SavedModel, make_plan: Callable[[int], Plan], devices: int | None) -> "Trainer":
+@contextmanager
+def _started(
+    saved: SavedModel,
+    make_plan: Callable[[int, int], Plan],
+    devices: int | None,
+    hosts: int | None,
+    coordinator: str | None,
+    host_id: int | None,
+) -> Iterator[tuple[SavedModel, "Trainer"]]:
+    """Joins the job if there is one, and lays the model out on its devices. Inside it, only host 0 prints."""
+    from llmtrain.trainer.compile_cache import use_compile_cache
     from llmtrain.trainer.devices import local_devices, simulate_devices
     from llmtrain.trainer.step import Trainer
 
-    if devices:
-        simulate_devices(devices)
-    count, kind = local_devices(devices or fewest_devices(saved.config))
-    plan = make_plan(count)
-    model, mesh = plan.config.model, " ".join(f"{axis}={size}" for axis, size in plan.layout.mesh if size > 1)
-    step = f" at step {saved.step:,}" if saved.step else ""
-    place = plural(count, f"{kind} device") + (f" ({mesh})" if mesh else "")
-    say(make_console(stderr=True), f"Model: {model.name}{step}, on {place}")
-    return Trainer(plan)
+    run = saved.config.run
+    with joined(find_place(hosts, coordinator, host_id), run.timeout, bool(devices)) as job, ExitStack() as quiet:
+        if hosts and hosts != job.count:
+            raise UserError(f"--hosts {hosts} needs --coordinator and --host-id. Under a scheduler, leave it out.")
+        if not job.is_first:
+            for redirect in (redirect_stdout, redirect_stderr):
+                quiet.enter_context(redirect(io.StringIO()))
+        use_compile_cache(run.compile_cache)
+        if devices:
+            simulate_devices(devices)
+        count, kind = local_devices(devices or math.lcm(job.count, fewest_devices(saved.config)))
+        plan, saved = make_plan(devices or count, job.count), replace(saved, step=job.from_first(saved.step))
+        step = f" at step {saved.step:,}" if saved.step else ""
+        mesh = "".join(f", {axis}={size}" for axis, size in plan.layout.mesh if size > 1)
+        say(
+            make_console(stderr=True),
+            f"Model: {plan.config.model.name}{step}, on {plural(count, f'{kind} device')}{mesh}",
+        )
+        yield saved, Trainer(plan)
 
 
 def _shown(prompt: str, parts: Iterator[str]) -> Iterator[str]:

@@ -88,9 +88,7 @@ class SavedModel:
             stored = {
                 name: f"{'router' if isinstance(variables[name], RouterBias) else 'params'}.{name}" for name in wanted
             }
-            step, arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()})
-            if step != self.step:
-                raise UserError(f"{folder.path} got a newer checkpoint meanwhile. Run the command again.")
+            _, arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()}, self.step)
             return {name: arrays[stored[name]] for name in wanted}
 
         return read

@@ -1,5 +1,7 @@
 import json
 import shutil
+import socket
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +56,7 @@ def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metric
 def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
     write_jsonl("ids.jsonl", [list(range(40))] * 20)
     llmtrain("train", *arguments("llama", "data.path=ids.jsonl", "train.steps=1", "run.dir=run"))
-    assert "data.tokenizer=NAME" in llmtrain("generate", "run", "--prompt", "a", code=2).stderr
+    assert "data.tokenizer=NAME" in invoke("generate", "run", "--prompt", "a", code=2).stderr
     assert "No tokenizer was written" in llmtrain("export", "run", "--to", "model").stdout
     assert {path.name for path in Path("model").iterdir()} == {"config.json", "model.safetensors"}
     with pytest.raises(UserError, match="has no validation data"):
@@ -82,13 +84,31 @@ def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token(llmtrain):
 
 
 @pytest.mark.parametrize(
+    "command", ["eval data.path=held-out.jsonl train.seq_len=512", "generate --prompt ab --max-tokens 4"]
+)
+def test_two_hosts_read_their_own_shards_and_give_the_result_of_one(llmtrain, executable, command):
+    random_model("model", "llama")
+    write_jsonl("held-out.jsonl", [f"row {number} " * 40 for number in range(5)])
+    name, *options = command.split()
+    words = [name, "model", *options, "--json"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--hosts", "2", "--host-id"]
+    hosts = [subprocess.Popen([executable, *words, *job, host], stdout=subprocess.PIPE, text=True) for host in "01"]
+    first, second = (host.communicate()[0] for host in hosts)
+    assert [host.returncode for host in hosts] == [0, 0] and not second
+    together, alone = json.loads(first), json.loads(llmtrain(*words).stdout)
+    assert together["tokens"] == alone["tokens"]
+    assert together.get("loss", 0) == pytest.approx(alone.get("loss", 0), abs=1e-5)
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("eval .", "has no config.json"),
         ("eval model model.layers=1", "cannot have model.layers=1"),
         ("eval model model.init_from=other", "leave out model.init_from"),
         ("export model --to out", "has no run.json"),
-        ("generate model --prompt a --temperature nan", "finite"),
+        ("generate model --prompt a --temperature inf", "finite"),
         ("generate model --prompt \udcff", "not UTF-8"),
     ],
 )
