@@ -152,7 +152,9 @@ def test_yarn_with_its_softmax_scale_at_positions_257_and_15962_in_bfloat16(orac
 
 def test_a_pipelined_run_evaluates_generates_and_exports_what_transformers_computes(oracle, llmtrain):
     texts = ["one", "", "naïve café ☕", "a document that is longer than one sequence, and so is cut in pieces"]
-    job = arguments("deepseek", "train.dtype=float32", "model.init_std=0.2", "model.moe.dense_layers=0", "train.steps=2")
+    job = arguments(
+        "deepseek", "train.dtype=float32", "model.init_std=0.2", "model.moe.dense_layers=0", "train.steps=2"
+    )
     mesh = "--devices", 2, "parallelism.stage=2"
     llmtrain("train", *job, *mesh, "run.dir=run")
     llmtrain("export", "run", "--to", "model")
