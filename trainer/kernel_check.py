@@ -47,16 +47,16 @@ def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
             out, backward = jax.vjp(partial(function, kernel), *inputs)
             return [x.astype(jnp.float32) for x in (out, *backward(out))]
 
-        return jnp.array(
-            [abs(a - b).max() / abs(b).max() for a, b in zip(*map(results, (fused, portable)), strict=True)]
-        )
+        pairs = zip(results(fused), results(portable), strict=True)
+        return jnp.array([jnp.nan_to_num(abs(a - b), nan=jnp.inf).max() / abs(b).max() for a, b in pairs])
 
     random = np.random.default_rng(0)
     try:
         error = np.max(jax.device_get(jax.jit(errors)(*(random.normal(size=x).astype(jnp.bfloat16) for x in shapes))))
     except Exception as failure:  # compilers and drivers raise many kinds
-        return f"does not run here ({str(failure).strip().partition(chr(10))[0]:.160})"
-    return None if error <= TOLERANCE else f"differs from the portable one by {error:.0%} on this device"
+        reason = str(failure).strip().partition("\n")[0]
+        return f"does not run here ({reason:.160})"
+    return None if error <= TOLERANCE else f"is off by {error:.0%} on this device"
 
 
 def _attention(model: ModelConfig) -> Trial:

@@ -2,12 +2,11 @@ import jax
 import naive
 import numpy as np
 import pytest
-from helpers import RAGGED, assert_close, random_batch, random_weights, sizes, trainer_for
+from helpers import RAGGED, assert_close, random_batch, random_weights, trainer_for
 
 from llmtrain.data.corpus import in_memory
 from llmtrain.data.packing import pack, validation_batches
 from llmtrain.data.tokenizer import ByteTokenizer
-from llmtrain.models import compute
 from llmtrain.models.kernels import choice
 
 
@@ -121,15 +120,3 @@ def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batc
     alone = pack([[ids[start : start + 25]] for ids in documents for start in range(0, len(ids) - 1, 24)], 24)
     assert sum(batch.real.sum() for batch in batches) == sum(len(text) + 1 for text in texts)
     assert_close(trainer.validation_loss(state, batches), naive.losses(params, alone, trainer.config.model)[0], 1e-6)
-
-
-@pytest.mark.parametrize(("target", "path"), [("cuda", "gpu"), ("tpu", "tpu")])
-def test_the_step_lowers_for_accelerators_without_cpu_workarounds(target, path):
-    trainer = trainer_for("deepseek", "train.dtype=bfloat16", *sizes("stage=2 expert=2 tensor=2"), devices=16)
-    trainer.compute = compute.Compute(
-        **vars(trainer.compute) | {"platform": path, "kernels": choice.portable_kernels(path)}
-    )
-    traced = jax.jit(trainer.gradients).trace(*trainer.abstract_state[1:3], RAGGED)
-    program = traced.lower(lowering_platforms=(target,)).as_text()
-    assert "dot_general" in program
-    assert "LayoutConstraint" not in program and "ui16" not in program

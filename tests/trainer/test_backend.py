@@ -1,0 +1,110 @@
+"""Which kernels a step gets on each kind of device."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import arguments, sizes, trainer_for
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from llmtrain.models.kernels.swap import swap_blocks, swap_filled_rows
+from llmtrain.trainer.absent_devices import has_compiler
+from llmtrain.trainer.backend import make_compute
+from llmtrain.trainer.kernel_check import without_faulty
+
+KERNELS = {
+    "cuda": ["attention_output", "attention_d_queries", "attention_d_keys", "grouped_matmul_d_weights"],
+    "tpu": ["splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv", "gmm"],
+}
+DEVICES = {"cuda": AbstractDevice("NVIDIA H100", None, "gpu"), "tpu": AbstractDevice("TPU v5", 2, "tpu")}
+
+
+def lowered(target, *overrides):
+    trainer = trainer_for("deepseek", "train.dtype=bfloat16", *sizes("stage=2 expert=2"), *overrides, devices=4)
+    mesh = trainer.compute.mesh
+    mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=DEVICES[target])
+    trainer.compute = trainer.placement.compute = make_compute(trainer.plan, mesh)
+    trainer.batch_sharding = trainer.compute.sharding((trainer.plan.layout.data_axes,))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return trainer.trace_step().lower(lowering_platforms=(target,)).as_text()
+
+
+@pytest.mark.parametrize("target", KERNELS)
+def test_an_accelerator_gets_its_kernels_by_default(target):
+    program = lowered(target)
+    assert [name for name in [*KERNELS[target], "ragged_all_to_all"] if name not in program] == []
+    assert "LayoutConstraint" not in program and "ui16" not in program
+
+
+@pytest.mark.parametrize("override", ["train.kernels=portable", "train.dtype=float32"])
+def test_the_portable_kernels_can_be_had_on_an_accelerator(override):
+    assert not re.search("triton|ragged_all_to_all", lowered("cuda", override))
+
+
+COMPILE_FOR_AN_H100 = """
+import sys, jax
+from llmtrain.presets.hardware import parse_topology
+from llmtrain.trainer.absent_devices import describe_devices
+from llmtrain.trainer.devices import simulate_devices
+from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.step import Trainer
+
+simulate_devices(1)
+trainer = Trainer(make_plan(resolve_config([sys.argv[2]], sys.argv[3:]), 1), describe_devices(parse_topology("h100:1"), 1))
+with jax.sharding.use_abstract_mesh(trainer.compute.mesh.abstract_mesh):
+    print(trainer.compile_step().as_text())
+"""
+
+
+@pytest.mark.skipif(not has_compiler("gpu"), reason="needs the cuda extra")
+@pytest.mark.parametrize("family", ["llama", "deepseek"])
+def test_compiled_for_an_h100_a_step_holds_the_fused_kernels_and_no_dense_expert_product(family):
+    experts = ["model.moe.experts=28", "model.moe.width=160"] * (family == "deepseek")
+    command = [sys.executable, "-c", COMPILE_FOR_AN_H100, *arguments(family, *experts)]
+    program = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert [name for name in KERNELS["cuda"][: 4 if experts else 3] if name not in program] == []
+    products = re.findall(r"\[([\d,]+)\]\S* dot\(|\[([\d,]+)\].*__cublas", program)
+    widths = {int(size) for shapes in products for size in "".join(shapes).split(",")}
+    assert widths and not widths & {320, 28 * 160, 28 * 320}
+
+
+def faulty_attention(right):
+    def ignores_documents(q, k, v, first, *rest):
+        return right(q, k, v, 0 * first, *rest)
+
+    def loses_a_gradient(q, k, *rest):
+        return right(q, jax.lax.stop_gradient(k), *rest)
+
+    def gives_one_nan(*inputs):
+        return right(*inputs).at[1, 7, 0, 0].set(jnp.nan)
+
+    def does_not_compile(*inputs):
+        raise RuntimeError("Shared memory size limit exceeded\nand a long trace")
+
+    return ignores_documents, loses_a_gradient, gives_one_nan, does_not_compile
+
+
+def test_a_kernel_that_fails_the_start_up_check_gives_way_to_the_portable_one():
+    trainer = trainer_for("llama", "train.dtype=bfloat16")
+    portable = trainer.compute.kernels
+    for kernel in faulty_attention(portable.attention):
+        chosen = without_faulty(portable._replace(attention=kernel), trainer.compute, trainer.config.model)
+        (note,) = chosen.notes
+        assert chosen.attention is portable.attention
+        assert re.fullmatch(r"The fused attention kernel (is off by|does not run here \(Shared .* exceeded\)).*", note)
+
+
+def test_only_the_kernels_that_fail_are_replaced():
+    trainer = trainer_for("deepseek", "train.dtype=bfloat16", *sizes("expert=2"), devices=2)
+    portable = trainer.compute.kernels
+    fused = portable._replace(
+        attention=lambda *inputs: portable.attention(*inputs[:-1], 64),  # right, in other blocks
+        experts=lambda x, experts, *rest: portable.experts(x, experts % 4, *rest),  # takes padding for a token
+        swap=swap_filled_rows,  # which XLA:CPU cannot compile
+    )
+    chosen = without_faulty(fused, trainer.compute, trainer.config.model)
+    assert chosen[:4] == (fused.attention, portable.experts, portable.loss, swap_blocks)
+    assert len(chosen.notes) == 2
