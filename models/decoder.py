@@ -116,7 +116,7 @@ class Decoder(nnx.Module):
         Inputs are [batch, length], in the order of `dealt_order`.
         """
         outer = _unstaged(compute)
-        x = _look_up(self.embedding, tokens, outer)
+        x = outer.shard(_look_up(self.embedding, tokens, outer), RESIDUAL)
         positions = embed_positions(in_document, self.config.rotary_size, self.config.rope)
         stats = None
         for name in self.config.stacks:

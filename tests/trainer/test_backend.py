@@ -53,7 +53,8 @@ from llmtrain.trainer.plan import make_plan, resolve_config
 from llmtrain.trainer.step import Trainer
 
 simulate_devices(1)
-trainer = Trainer(make_plan(resolve_config([sys.argv[2]], sys.argv[3:]), 1), describe_devices(parse_topology("h100:1"), 1))
+plan = make_plan(resolve_config([sys.argv[2]], sys.argv[3:]), 1)
+trainer = Trainer(plan, describe_devices(parse_topology("h100:1"), 1))
 with jax.sharding.use_abstract_mesh(trainer.compute.mesh.abstract_mesh):
     print(trainer.compile_step().as_text())
 """
