@@ -2,12 +2,14 @@
 
 python benchmarks/compare.py                  # every CPU workload; installs the peers on first use
 python benchmarks/compare.py dense --rounds 1
-python benchmarks/compare.py --gpu            # with the PyTorch and transformers of this environment
+python benchmarks/compare.py --gpu            # the GPU tests too, with this environment's PyTorch and no network
 """
 
 import argparse
 import json
 import math
+import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -35,7 +37,18 @@ CPU = {
 }
 GPU = {
     "gpu-dense": {"PyTorch": "--compile layers --narrow-copy"},
-    "gpu-moe": {"PyTorch": "--compile layers --narrow-copy", "PyTorch, autocast": ""},
+    "gpu-moe": {
+        "PyTorch": "--compile layers --narrow-copy",
+        "PyTorch, not compiled": "--narrow-copy",
+        "PyTorch, autocast": "",
+    },
+}
+
+# Without conftest.py, which keeps the suite on CPUs. Several processes share the GPU.
+GPU_TESTS = "--noconftest -q --numprocesses 8 tests/models/test_fused_kernels.py tests/test_on_accelerator.py"
+GPU_TEST_PLACE = {
+    "cwd": HERE.parent,
+    "env": os.environ | {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
 }
 
 
@@ -66,11 +79,16 @@ def one_round(name: str, settings: dict[str, str], scratch: Path) -> dict[str, d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(CPU | GPU))
-    parser.add_argument("--gpu", action="store_true", help="the GPU workloads, for one round")
+    parser.add_argument("--gpu", action="store_true", help="the GPU tests, then one round of the GPU workloads")
     parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(CPU | GPU):
         parser.error(f"{unknown.pop()} is not a workload. Choose from: {', '.join(CPU | GPU)}.")
+    if (
+        options.gpu
+        and subprocess.run([sys.executable, "-m", "pytest", *GPU_TESTS.split()], **GPU_TEST_PLACE).returncode
+    ):
+        sys.exit("The GPU tests failed, so nothing was timed.")
     stored = HERE / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     for name in options.workloads or (GPU if options.gpu else CPU):

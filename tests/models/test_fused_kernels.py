@@ -32,6 +32,11 @@ def narrowed(function):
     return lambda *inputs: function(*(x.astype(DTYPE) for x in inputs)).astype("float32")
 
 
+def exactly(function, *inputs):
+    with jax.default_matmul_precision("highest"):
+        return value_and_grads(function, *inputs)
+
+
 def rounded(*shapes):
     return [x.astype(DTYPE).astype("float32") for x in normal(*shapes)]
 
@@ -56,18 +61,30 @@ def test_attention(kernels, documents, heads, kv_heads, key_size, value_size, sh
     def ours(q, k, v):
         return kernels.attention(q[:, mine], k, v, last - positions[:, mine], last, scale, run)
 
-    expected = value_and_grads(lambda *qkv: naive.attention(*qkv, positions, scale)[:, mine], *inputs)
+    expected = exactly(lambda *qkv: naive.attention(*qkv, positions, scale)[:, mine], *inputs)
     assert_close(value_and_grads(narrowed(ours), *inputs), expected, TOLERANCE)
+
+
+def test_packed_documents_do_not_see_each_other(kernels):
+    positions = random_batch([[150, 250], [2] * 200], 400).positions
+    last = np.tile(np.arange(400), (2, 1))
+    changed = np.stack([last[0] < 150, last[0] // 2 % 2 == 0])
+    attend = jax.jit(narrowed(lambda x: kernels.attention(x, x, x, last - positions, last, 0.2, 400)))
+    (x,) = normal((2, 400, 1, 16))
+    before, after = attend(x), attend(x + 3 * changed[..., None, None])
+    np.testing.assert_array_equal(after[~changed], before[~changed])
+    assert (np.abs(after - before)[changed] > 0.1).any(-1).all()
 
 
 @pytest.mark.parametrize(
     ("experts", "width", "hidden"),
     [
         (np.repeat([[0], [2]], 8, axis=0), 8, 6),
+        (np.array([[3, 1]]), 32, 32),
         (np.full((300, 1), 3), 64, 32),
         (np.argsort(np.random.default_rng(0).random((333, 5)))[:, :2], 384, 256),  # 4 marks padding
     ],
-    ids=["gaps", "all-to-one", "top-2-with-padding"],
+    ids=["gaps", "one-token", "all-to-one", "top-2-with-padding"],
 )
 def test_experts(kernels, experts, width, hidden):
     inputs = rounded((len(experts), width), experts.shape, (4, width, 2, hidden), (4, hidden, width))
@@ -76,4 +93,4 @@ def test_experts(kernels, experts, width, hidden):
         return function(x, experts, gates, gate_up / 16, down)
 
     actual = value_and_grads(narrowed(partial(scaled, kernels.experts)), *inputs)
-    assert_close(actual, value_and_grads(partial(scaled, naive.routed_experts), *inputs), TOLERANCE)
+    assert_close(actual, exactly(partial(scaled, naive.routed_experts), *inputs), TOLERANCE)

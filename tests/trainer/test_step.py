@@ -2,29 +2,13 @@ import jax
 import naive
 import numpy as np
 import pytest
+from against_naive import assert_matches_naive
 from helpers import RAGGED, assert_close, random_batch, random_weights, trainer_for
 
 from llmtrain.data.corpus import in_memory
 from llmtrain.data.packing import pack, validation_batches
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.models.kernels import choice
-
-
-def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):
-    params, router = random_weights(trainer)
-
-    def objective(params):
-        loss, balance, loads = naive.losses(params | router, batch, trainer.config.model)
-        return loss + balance, (loss, balance, loads)
-
-    expected_grads, (expected_loss, balance, loads) = jax.jit(jax.grad(objective, has_aux=True))(params)
-    grads, loss, stats = jax.jit(trainer.gradients)(params, router, trainer.place(batch))
-    assert_close(loss / batch.real.sum(), expected_loss, loss_tolerance)
-    assert_close(grads, expected_grads, gradient_tolerance)
-    if trainer.config.model.moe:
-        assert balance > 0
-        assert_close(stats.balance_loss.sum() / batch.real.sum(), balance, loss_tolerance)
-        np.testing.assert_array_equal(stats.load, loads)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,24 @@
+"""Compares a trainer's loss and gradients with the naive model's."""
+
+import jax
+import naive
+import numpy as np
+from helpers import assert_close, random_weights
+
+
+def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):
+    params, router = random_weights(trainer)
+
+    def objective(params):
+        loss, balance, loads = naive.losses(params | router, batch, trainer.config.model)
+        return loss + balance, (loss, balance, loads)
+
+    with jax.default_matmul_precision("highest"):
+        expected_grads, (expected_loss, balance, loads) = jax.jit(jax.grad(objective, has_aux=True))(params)
+    grads, loss, stats = jax.jit(trainer.gradients)(params, router, trainer.place(batch))
+    assert_close(loss / batch.real.sum(), expected_loss, loss_tolerance)
+    assert_close(grads, expected_grads, gradient_tolerance)
+    if trainer.config.model.moe:
+        assert balance > 0
+        assert_close(stats.balance_loss.sum() / batch.real.sum(), balance, loss_tolerance)
+        np.testing.assert_array_equal(stats.load, loads)
