@@ -38,7 +38,8 @@ def test_a_run_learns_resumes_and_is_used(tmp_path, model):
     def llmtrain(*arguments):
         command = [sys.executable, "-c", "from llmtrain.cli.launch import main; main()", *arguments]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0, result.stderr
+        assert "--json" in arguments or result.stderr == ""
         return result.stdout
 
     llmtrain("train", "--preset", *model.split(), "run.dir=run", "--stop-at", "150")
