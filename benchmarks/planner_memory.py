@@ -29,6 +29,7 @@ llama2-7b+2d-fsdp h100:16 seq_len=2048 batch_size=16 remat=none
 smollm2-135m a100:1 seq_len=2048 batch_size=32
 qwen3-8b h100:8 seq_len=4096 batch_size=8 optimizer.name=muon remat=full
 mixtral-8x7b h100:64 seq_len=4096 batch_size=64 expert=8
+qwen3-235b-a22b h100:256 seq_len=1024 remat=full
 qwen3-30b-a3b b200:16 seq_len=4096 batch_size=32
 qwen3-30b-a3b+ep-as-cp h100:32 seq_len=32768 batch_size=4 expert=8 remat=full
 deepseek3-671b+ds3-large-pp h100:2048 seq_len=4096 batch_size=4096 data=2 stage=8 expert=32 remat=full
@@ -38,6 +39,7 @@ PLANNED = """
 deepseek3-671b+ds3-large-pp h100:2048 seq_len=4096
 deepseek3-671b h200:512 seq_len=4096 batch_size=2048
 qwen3-235b-a22b h100:256 seq_len=4096 batch_size=1024
+deepseek3-671b h100:2048 seq_len=4096 batch_size=15360
 mixtral-8x7b a100:32 seq_len=8192
 llama3-70b h100:256 seq_len=8192 batch_size=128
 llama3-70b h100:32 seq_len=4096 batch_size=256

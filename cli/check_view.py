@@ -47,11 +47,11 @@ def print_report(console: Console, config: Config, report: CompileReport) -> Non
         say(console, "Give the rules on both sides the same axes in the same order; see shard-plan --tensors.")
     else:
         say(console, "Involuntary resharding: none")
-    print_estimates(console, report)
+    _print_estimates(console, report.estimates)
 
 
-def print_estimates(console: Console, report: CompileReport) -> None:
-    for figure, reason in report.estimates.items():
+def _print_estimates(console: Console, estimates: dict[str, str]) -> None:
+    for figure, reason in estimates.items():
         say(console, f"Estimate: {FIGURES[figure]}, {reason}.", "dim")
 
 
@@ -65,4 +65,5 @@ def print_summary(console: Console, reports: dict[str, CompileReport]) -> None:
         sizes = (filesize.decimal(size) if report.memory else "" for size in (report.peak_bytes_per_device or 0, sent))
         table.add_row(preset, report.topology, result, *sizes, str(len(report.resharding) or "none"), report.compiler)
     console.print(table)
-    print_estimates(console, next(iter(reports.values())))
+    estimates = {figure: why for each in reports.values() for figure, why in each.estimates.items()}
+    _print_estimates(console, {figure: why for figure, why in estimates.items() if figure != "flops_per_step"})

@@ -13,8 +13,8 @@ def describe_weights(plan: Plan, variables: dict[str, Any]) -> list[Tensor]:
     """In a pipeline, a stack's leading dimension counts slots, empty ones included."""
 
     def shape(variable: Any) -> tuple[int, ...]:
-        if plan.schedule and "layers" in variable.logical:
-            return len(plan.schedule.layer_in_slot()), *variable.shape[1:]
+        if (schedule := plan.schedule) and "layers" in variable.logical:
+            return schedule.stages * schedule.repeats * schedule.depth, *variable.shape[1:]
         return variable.shape
 
     return [Tensor(name, shape(each), each.logical, plan.layout.spec(each.logical)) for name, each in variables.items()]

@@ -143,6 +143,11 @@ def test_suggestions_keep_what_the_user_gave():
 
 def test_suggest_says_when_it_has_no_answer():
     assert "needs a cluster" in invoke("shard-plan", "--suggest", code=2).stderr
+    for size, message in ((0, "must be 1 or more"), (3, "takes 6 devices, not 8")):
+        assert (
+            message
+            in invoke("shard-plan", "--suggest", "--topology=h100:8", f"parallelism.tensor={size}", code=2).stderr
+        )
     assert "disagree" in invoke("shard-plan", "--topology", "h100:8", "--devices", "4", code=2).stderr
     assert (
         "more devices" in invoke("shard-plan", "--suggest", "--preset=llama3-70b", "--topology=h100:8", code=4).stderr

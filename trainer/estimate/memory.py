@@ -65,4 +65,6 @@ def _working(share: Share, rows: float, narrow: int) -> float:
     """One layer's gathered weights and their float32 gradients, with its activations and some of their gradients."""
     numbers = share.products + share.attended + share.keys + share.hidden + 4 * share.residual
     numbers += 3 * share.routed + 3 * share.routed_hidden
-    return (narrow + 4) * share.gathered + rows * narrow * numbers
+    # Once the activations are gone, the gradients are copied into the order in which they are scattered.
+    copies = sum(size for (_, axes), size in share.scatters.items() if axes)
+    return (narrow + 4) * share.gathered + max(rows * narrow * numbers, copies)

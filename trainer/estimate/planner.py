@@ -1,5 +1,6 @@
 """Searches axis sizes, microbatches and rematerialisation for the fastest step that fits."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Collection, Iterator
@@ -29,7 +30,7 @@ from llmtrain.trainer.tensors import describe_activations, describe_weights
 MARGIN = 0.9  # of a device's capacity; the rest is for the memory model's error
 BEAM = 12
 MOST_MESHES = 1200
-AXIS_PENALTY = 1.005  # of two layouts that are about as fast, the simpler one is the safer bet
+AXIS_PENALTY = 0.0005  # of layouts that are about as fast, the one with fewer and earlier axes is the safer bet
 
 Sizes = tuple[int, ...]
 
@@ -89,9 +90,11 @@ class Planner:
 
         The search starts from every mesh of one or two axes, and moves prime factors between the axes of the best.
         """
-        taken = math.prod(self.fixed.values()) * math.prod(self.config.dcn_parallelism.values())
-        spare = max(1, self.topology.devices // taken)
+        rest = dict.fromkeys(self.axes[:1], -1)
+        layout = resolve_layout(_changed(self.config, {"parallelism": self.fixed | rest}), self.topology.devices)
+        spare = layout.devices // math.prod([*self.fixed.values(), *layout.slices])
         found: dict[Sizes, Candidate | None] = {}
+        usable: list[tuple[tuple[float, float], Sizes]] = []
         waiting, expanded = list(_seeds(spare, len(self.axes))), set[Sizes]()
         while waiting and len(found) < MOST_MESHES:
             for sizes in waiting:
@@ -101,17 +104,26 @@ class Planner:
             best = [sizes for _, sizes in usable[:BEAM]] or list(found)
             waiting = [near for sizes in best if sizes not in expanded for near in _neighbours(sizes)]
             expanded.update(best)
-        ranked = sorted(filter(None, found.values()), key=self._score)
-        if not (allowed := list(itertools.islice(filter(self._is_allowed, ranked[: 10 * count]), count))):
+        # Meshes that only swap the sizes of two axes which act alike are one choice.
+        ranked: dict[Sizes, Candidate] = {}
+        for _, sizes in usable[: 10 * count]:
+            if not (each := found[sizes]) or len(ranked) == count:
+                break
+            twins = (other.step_seconds for theirs, other in ranked.items() if sorted(theirs) == sorted(sizes))
+            if not any(math.isclose(each.step_seconds, twin, rel_tol=0.01) for twin in twins) and self._is_allowed(
+                each
+            ):
+                ranked[sizes] = each
+        if not ranked:
             raise UserError(f"No mesh of {self.topology.devices} devices suits this job. For one: {self.refusal}")
-        return allowed
+        return list(ranked.values())
 
     def fits(self, candidate: Candidate) -> bool:
         return candidate.peak_bytes <= self.limit
 
     def _score(self, candidate: Candidate) -> tuple[float, float]:
-        axes = sum(size > 1 for _, size in candidate.plan.layout.mesh)
-        return max(candidate.peak_bytes, self.limit), candidate.step_seconds * AXIS_PENALTY**axes
+        axes = sum(10 + place for place, (_, size) in enumerate(candidate.plan.layout.mesh) if size > 1)
+        return max(candidate.peak_bytes, self.limit), candidate.step_seconds * (1 + AXIS_PENALTY * axes)
 
     def _distinct_axes(self) -> list[str]:
         """The axes to size: those that split something in this model, less those that only repeat an earlier one."""
@@ -136,7 +148,7 @@ class Planner:
         return best
 
     def _settings(self, plan: Plan) -> Iterator[Candidate]:
-        """Each kind of rematerialisation, with ever more accumulation until it fits."""
+        """Each kind of rematerialisation, with the least accumulation that fits."""
         config, layout, train = plan.config, plan.layout, plan.config.train
         least = train.grad_accum if "train.grad_accum" in self.pinned else 1
         pipeline = config.pipeline
@@ -149,23 +161,22 @@ class Planner:
         stages = layout.get_mesh_axes_size(layout.stage_axes)
         if stages > config.model.stacks[staged_stack(config.model)]:
             raise UserError(f"{stages} stages are more than the model has layers.")
-        remats: list[str] = [train.remat] if "train.remat" in self.pinned else ["minimal", "full"]
-        for turns in [least] if "train.grad_accum" in self.pinned else _divisors(rows):
-            try:
-                fit_batch(_changed(config, {}, grad_accum=turns), layout, hosts=1)
-            except UserError:
-                continue
-            for remat in list(remats):
-                setting = _changed(config, {}, grad_accum=turns, remat=remat)
-                options = [
-                    self._estimate(replace(plan, config=setting, schedule=schedule), shares, network)
-                    for schedule in self.schedules(stages, rows // turns, pipeline.microbatches)
-                ]
-                yield from options
-                if any(map(self.fits, options)):
-                    remats.remove(remat)
-            if not remats:
-                return
+        unit = fit_batch(_changed(config, {}, batch_size=None), layout, hosts=1, least=1)
+        turns = [least] if "train.grad_accum" in self.pinned else _divisors(train.rows // unit)
+
+        def best(remat: str, count: int) -> Candidate:
+            setting = _changed(config, {}, grad_accum=count, remat=remat)
+            schedules = self.schedules(stages, rows // count, pipeline.microbatches)
+            options = (
+                self._estimate(replace(plan, config=setting, schedule=each), shares, network) for each in schedules
+            )
+            return min(options, key=self._score)
+
+        for remat in [train.remat] if "train.remat" in self.pinned else ["minimal", "full"]:
+            yield (first := best(remat, turns[0]))
+            if not self.fits(first):  # a second turn adds a sum of gradients; from there on, each saves memory
+                enough = bisect.bisect_left(turns, True, 1, key=lambda count: self.fits(best(remat, count)))
+                yield best(remat, turns[min(enough, len(turns) - 1)])
 
     def _schedules(self, stages: int, rows: int, given: int | None) -> list[Schedule | None]:
         """For each likely number of microbatches, the schedule that a run would derive."""
