@@ -22,28 +22,24 @@ def layer_runs(config: Config, schedule: Schedule | None) -> dict[str, tuple[int
 
 
 def estimate_memory(shares: dict[str, Share], config: Config, schedule: Schedule | None) -> int:
-    """What lasts the whole step, and the largest of three moments: the loss, a layer's backward pass, the update."""
+    """What lasts the whole step, and the most of the loss, a layer's or the embedding's gradient, and the update."""
     held, runs, narrow = held_layers(config, schedule), layer_runs(config, schedule), itemsize(config)
     stacks, vocabulary, rows = config.model.stacks, shares[VOCABULARY], runs[VOCABULARY][1]
     weights = gradients = 4 * sum(held[part] * share.stored for part, share in shares.items())
     lasting = weights + 4 * sum(held[part] * share.moments for part, share in shares.items())
     lasting += gradients * (config.train.grad_accum > 1)
-    # XLA gathers along the leading dimension in memory, and transposes a whole stack before the loop to get that.
-    saved = sum(4 * held[part] * shares[part].transposed for part in stacks)
-    saved += sum(runs[part][0] * _kept(shares[part], runs[part][1], config) for part in stacks)
-    if schedule:
-        staged = shares[schedule.stack]
-        saved += 3 * narrow * rows * staged.residual  # every stage has all inputs, results and their gradients
-        saved += 4 * config.model.rotary_size * schedule.ticks * runs[schedule.stack][1] * staged.tokens
+    saved = sum(runs[part][0] * _kept(shares[part], runs[part][1], config) for part in stacks)
+    passing = narrow * rows * shares[schedule.stack].residual if schedule else 0  # every stage has all microbatches
 
     table = vocabulary.hidden * config.model.width
     logits = min(rows * vocabulary.tokens, ACCELERATOR_TILES.loss) * vocabulary.hidden
-    loss = (narrow + 4) * (table + logits) + 3 * narrow * rows * vocabulary.residual
-    # The output layer's gradient waits, still whole, until the layers are done.
-    backward = gradients + 4 * table + max(_working(shares[part], runs[part][1], narrow) for part in stacks)
+    loss = passing + (narrow + 4) * (table + logits) + 3 * narrow * rows * vocabulary.residual
+    backward = gradients + 3 * passing + max(_working(shares[part], runs[part][1], narrow) for part in stacks)
+    # With a single chunk of logits, XLA may put off the output layer's gradient until then.
+    embedding = gradients + 2 * 4 * table + 4 * logits * (rows * vocabulary.tokens <= ACCELERATOR_TILES.loss)
     matrices = [max(held[part] * stored, whole) for part in stacks for stored, whole in shares[part].orthogonalized]
     update = gradients + 3 * 4 * max(matrices, default=0)
-    return round(lasting + max(saved + loss, saved + backward, update))
+    return round(lasting + max(saved + loss, saved + backward, embedding, update))
 
 
 def _kept(share: Share, rows: float, config: Config) -> float:
@@ -64,7 +60,7 @@ def _kept(share: Share, rows: float, config: Config) -> float:
 def _working(share: Share, rows: float, narrow: int) -> float:
     """One layer's gathered weights and their float32 gradients, with its activations and some of their gradients."""
     numbers = share.products + share.attended + share.keys + share.hidden + 4 * share.residual
-    numbers += 3 * share.routed + 3 * share.routed_hidden
+    numbers += 3 * share.routed + 5 * share.routed_hidden
     # Once the activations are gone, the gradients are copied into the order in which they are scattered.
     copies = sum(size for (_, axes), size in share.scatters.items() if axes)
     return (narrow + 4) * share.gathered + max(rows * narrow * numbers, copies)

@@ -32,7 +32,6 @@ class Share:
     stored: int = 0  # weights, as the state holds them
     moments: int = 0
     gathered: int = 0  # weights, as the products use them
-    transposed: int = 0  # the part of `stored` that is gathered along a later dimension
     orthogonalized: list[tuple[int, int]] = field(default_factory=list)  # Muon's weights: stored, and one matrix
     tokens: float = 0
     residual: float = 0
@@ -100,7 +99,6 @@ def _add_weight(share: Share, config: Config, layout: Layout, name: str, param: 
     if len(shape) == 1:
         return
     share.gathered += used
-    share.transposed += stored * (list(spec[1:]) != split[1:])
     share.gathers["all-gather", gathered_over] += narrow * used
     share.scatters["reduce-scatter", gathered_over] += 4 * used
     if routed and moe:
