@@ -9,10 +9,10 @@ from rich.console import Console
 from llmtrain.cli.mesh_view import print_mesh
 from llmtrain.cli.output import plural, say
 from llmtrain.cli.plan_view import print_row_plan
+from llmtrain.cli.suggest import fitting_sizes
+from llmtrain.presets.hardware import MAX_DEVICES, find_topology
 from llmtrain.presets.layout import fewest_devices
 from llmtrain.trainer.plan import Plan, make_plan, resolve_config
-
-MAX_DEVICES = 65_536
 
 Presets = Annotated[
     list[str] | None,
@@ -52,6 +52,8 @@ def show_plan(
         devices, kind = local_devices(math.lcm(hosts, fewest))
         if kind == "cpu" and devices > hosts:
             say(console, f"This machine has no accelerator: simulating {devices} devices on its CPU.", "yellow")
+        if chosen := fitting_sizes(console, config, presets or (), overrides or (), find_topology(kind, devices)):
+            config = resolve_config(presets or (), [*(overrides or ()), *chosen])
         kind += " device"
     plan = make_plan(config, devices, hosts)
     print_mesh(console, plan, plural(devices, kind))

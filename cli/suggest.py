@@ -1,5 +1,6 @@
 """Shows the planner's choices: as a ranking, as advice, and in place of a preset's sizes that are too small."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ def suggest_layouts(console: Console, config: Config, pinned: set[str], topology
     from llmtrain.trainer.estimate.planner import Planner
 
     planner = Planner(config, topology, pinned)
+    topology.check_slices(math.prod(planner.config.dcn_parallelism.values()))
     ranked = planner.rank(SHOWN)
     ranked = [each for each in ranked if planner.fits(each)] or ranked[:1]
     train, capacity = planner.config.train, filesize.decimal(topology.chip.capacity)

@@ -13,7 +13,7 @@ import yaml
 from llmtrain.presets.errors import UserError, suggest
 
 GPU_MEMORY_SHARE = 0.9  # what a run gives XLA; the driver and NCCL need the rest
-MOST_DEVICES = 65_536
+MAX_DEVICES = 65_536
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,8 @@ def parse_topology(text: str) -> Topology:
     topology = Topology(parts[1], int(parts[2]))
     if topology.name not in (names := ["cpu", *chips()]):
         raise UserError(f"--topology {text:.80} names no known device. {suggest(topology.name, names)}")
-    if not 1 <= topology.devices <= MOST_DEVICES:
-        raise UserError(f"--topology {topology} must have 1 to {MOST_DEVICES} devices.")
+    if not 1 <= topology.devices <= MAX_DEVICES:
+        raise UserError(f"--topology {topology} must have 1 to {MAX_DEVICES} devices.")
     chip = chips().get(topology.name)
     if chip and not chip.torus and topology.nodes > 1 and topology.devices % chip.node:
         raise UserError(f"{topology} is not whole nodes of {chip.node} GPUs. Try {topology.nodes * chip.node}.")

@@ -9,7 +9,7 @@ from llmtrain.cli import compile_check as command
 from llmtrain.cli.app import app
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import shipped_presets
-from llmtrain.trainer import absent_devices, compile_check
+from llmtrain.trainer import absent_devices, compile_check, devices
 from llmtrain.trainer.absent_devices import has_compiler
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.step import Trainer
@@ -106,26 +106,29 @@ def test_libtpu_is_asked_for_the_slice_and_not_to_look_for_a_cloud(monkeypatch):
     assert absent_devices.describe_devices(Topology("v5p", 256), slices=2) == [("v5p:4x4x8", 2)]
 
 
-@pytest.mark.parametrize("devices", [1, 6, 8, 16])
-def test_bare_it_checks_every_mesh_and_reports_the_worst(monkeypatch, devices):
+@pytest.mark.parametrize("count", [1, 6, 8, 16])
+def test_bare_it_checks_every_mesh_and_reports_the_worst(monkeypatch, count):
     def accept(config, topology):
-        Trainer(plan_without_data(config, devices))
+        Trainer(plan_without_data(config, count))
         broken = "fsdp_transpose" in config.parallelism
         return compile_check.CompileReport(str(topology), "cpu", not broken, "no" if broken else None, not broken)
 
     monkeypatch.setattr(command, "check_compile", accept)
-    result = invoke("compile-check", "--json", *(["--topology", f"cpu:{devices}"] if devices != 8 else []), code=3)
+    result = invoke("compile-check", "--json", *(["--topology", f"cpu:{count}"] if count != 8 else []), code=3)
     results = json.loads(result.stdout)["results"]
     assert [each["preset"] for each in results] == list(shipped_presets("meshes"))
-    assert {each["topology"] for each in results} == {f"cpu:{devices}"}
+    assert {each["topology"] for each in results} == {f"cpu:{count}"}
     assert "2d-fsdp did not compile: no" in result.stderr
 
 
-def test_a_presets_sizes_give_way_only_if_they_are_too_small_and_the_user_gave_none():
+def test_a_presets_sizes_give_way_only_if_they_are_too_small_and_the_user_gave_none(monkeypatch):
     best = json.loads(invoke("shard-plan", "--suggest", "--json", *DEEPSEEK).stdout)["suggestions"][0]
     assert best["fits"] and best["bound"] == max(best["seconds"], key=best["seconds"].get)
     assert " ".join(best["overrides"]) in invoke("compile-check", "--dry-run", *DEEPSEEK).stdout
     assert json.loads(invoke("shard-plan", "--json", *DEEPSEEK).stdout)["mesh"] == best["mesh"]
+    # On the cluster itself, through the function that also plans `train`.
+    monkeypatch.setattr(devices, "local_devices", lambda wanted: (2048, "NVIDIA H100 80GB HBM3"))
+    assert json.loads(invoke("shard-plan", "--json", *DEEPSEEK[:4], DEEPSEEK[-1]).stdout)["mesh"] == best["mesh"]
 
     Path("job.yml").write_text("parallelism: {stage: 2}")
     for job in ([*DEEPSEEK, "--preset", "job.yml"], ["--preset", "ds3-large-pp", "--topology", "h100:8"]):

@@ -34,6 +34,7 @@ def estimate_memory(shares: dict[str, Share], config: Config, schedule: Schedule
     table = vocabulary.hidden * config.model.width
     logits = min(rows * vocabulary.tokens, ACCELERATOR_TILES.loss) * vocabulary.hidden
     loss = passing + (narrow + 4) * (table + logits) + 3 * narrow * rows * vocabulary.residual
+    loss += narrow * max(shares[part].gathered + runs[part][1] * shares[part].keys for part in stacks)  # fetched early
     backward = gradients + 3 * passing + max(_working(shares[part], runs[part][1], narrow) for part in stacks)
     # With a single chunk of logits, XLA may put off the output layer's gradient until then.
     embedding = gradients + 2 * 4 * table + 4 * logits * (rows * vocabulary.tokens <= ACCELERATOR_TILES.loss)
@@ -51,10 +52,10 @@ def _kept(share: Share, rows: float, config: Config) -> float:
         return rows * (narrow * share.residual + routing)
     if remat == "minimal":
         return rows * (narrow * (share.residual + share.products + share.attended + 2 * routed_hidden) + routing)
-    # The operands of every product, and the float32 steps of the norms and the gates.
+    # The operands of every product, and the float32 steps of the gates.
     hidden, routed = share.hidden + routed_hidden, 0 if share.exchanged else share.routed
-    operands = 3 * share.residual + share.queries + share.keys + share.attended + hidden + routed
-    return narrow * share.gathered + rows * (narrow * operands + 4 * (6 * share.residual + 5 * hidden) + routing)
+    operands = 5 * share.residual + share.queries + share.keys + share.attended + hidden + routed
+    return narrow * share.gathered + rows * (narrow * operands + 4 * 5 * hidden + routing)
 
 
 def _working(share: Share, rows: float, narrow: int) -> float:

@@ -59,7 +59,6 @@ class Planner:
         slices = config.dcn_parallelism
         if topology.chip.torus and not slices and topology.nodes > 1:
             slices = {config.mesh_axes[0]: topology.nodes}
-        topology.check_slices(math.prod(slices.values()))
         self.config = _changed(self.alone.config, {"dcn_parallelism": slices}, batch_size=rows)
         self.params = named_variables(Decoder(self.config.model), nnx.Param)
         self.fixed = {axis: n for axis, n in config.parallelism.items() if n != -1 and f"parallelism.{axis}" in pinned}
