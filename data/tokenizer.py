@@ -1,6 +1,5 @@
 """Text to token ids, with each document marked once at its start and once at its end."""
 
-import codecs
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,9 +36,18 @@ class Tokenizer(ABC):
     def prompt(self, text: str) -> list[int]:
         return [self.bos, *self.encode([text])[0].tolist()]
 
-    @abstractmethod
     def stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text of `ids` as they arrive, in whole characters."""
+        """The text of `ids` as they arrive, in whole characters. A token's text may depend on the one before."""
+        context, new = prompt, []
+        for each in ids:
+            new.append(each)
+            if not (text := self._spell(context + new)).endswith("\N{REPLACEMENT CHARACTER}"):
+                yield text[len(self._spell(context)) :]
+                context, new = new, []
+        yield self._spell(context + new)[len(self._spell(context)) :]
+
+    def _spell(self, ids: list[int]) -> str:
+        return self.decode(np.array(ids, int), foreign=False)
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
@@ -89,9 +97,6 @@ class ByteTokenizer(Tokenizer):
 
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         return " ".join(map(str, ids)) if foreign else bytes(ids[ids < 256].tolist()).decode(errors="replace")
-
-    def stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        return codecs.iterdecode((bytes([each]) for each in ids if each < 256), "utf-8", errors="replace")
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -147,14 +152,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         return self.backend.decode(ids.tolist())
 
+    def _spell(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
     def prompt(self, text: str) -> list[int]:
         """As in transformers, it starts with a mark only if the tokenizer adds one. It never gets an end mark."""
         plain = self.encode([text])[0].tolist()
         adds_bos = self.backend.encode_batch(["a"], padding=None, truncation=None)[0].ids[:1] == [self.bos]
         return [self.bos, *plain] if not plain or (adds_bos and plain[0] != self.bos) else plain
-
-    def stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        return filter(None, map(self.backend.decode_stream(prompt).step, ids))
 
     @property
     def stops(self) -> list[int]:

@@ -1,50 +1,52 @@
 """Writes a run's newest checkpoint as a Hugging Face model."""
 
 import json
-import math
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import jax
-import numpy as np
 import psutil
-from jax.sharding import SingleDeviceSharding
 
 from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.huggingface.config import Fields, to_fields
-from llmtrain.models.huggingface.writer import write_weights
+from llmtrain.models.huggingface.names import stacked_dimensions
+from llmtrain.models.huggingface.writer import Block, write_weights
 from llmtrain.models.weights import named_variables
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import json_bytes
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.saved_model import SavedModel
+from llmtrain.trainer.saved_model import SavedModel, stored_name
+from llmtrain.trainer.weight_blocks import read_blocks
+
+MEMORY_SHARE = 0.25  # of the free memory, for a block. Reading and summing it may each take a copy.
+DRAFT = "unfinished-"
 
 
 def export_model(saved: SavedModel, plan: Plan, target: Path, dtype: str) -> int:
-    """Returns the bytes of the weights. They pass through this host's memory, one stacked weight at a time."""
+    """Returns the bytes of the weights."""
     model = plan.config.model
     stretch = model.rope.yarn or model.rope.llama3
     meant_for = model.max_length or (round(stretch.factor * stretch.original_length) if stretch else 0)
     fields = to_fields(model.model_copy(update={"max_length": max(meant_for, plan.config.train.seq_len)}))
     fields |= {"dtype": dtype, "torch_dtype": dtype}
     files = {"config.json": json_bytes(fields)} if saved.lacks_tokenizer else _with_tokenizer(fields, plan.tokenizer)
-
-    variables = named_variables(Decoder(model))
-    if (largest := max(4 * math.prod(each.shape) for each in variables.values())) > psutil.virtual_memory().total:
-        raise UserError(f"The largest weight takes {largest / 1e9:,.0f} GB. Export on a machine with more memory.")
-    read, host = saved.weights(variables), SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
-    weights = (
-        (name, np.asarray(read({name: jax.ShapeDtypeStruct(each.shape, np.float32, sharding=host)})[name]))
-        for name, each in variables.items()
-    )
     with _whole_or_absent(target) as draft:
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        return write_weights(draft, model, weights, dtype)
+        return write_weights(draft, model, _blocks(saved, Decoder(model)), dtype)
+
+
+def _blocks(saved: SavedModel, model: Decoder) -> Iterator[Block]:
+    assert saved.folder and saved.step
+    most = int(psutil.virtual_memory().available * MEMORY_SHARE)
+    for name, each in named_variables(model).items():
+        leading = stacked_dimensions(name, each.shape)
+        for start, block in read_blocks(saved.folder, saved.step, stored_name(name, each), each.shape, leading, most):
+            yield name, start, block
+            del block
 
 
 def _with_tokenizer(fields: Fields, tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -62,9 +64,11 @@ def _with_tokenizer(fields: Fields, tokenizer: Tokenizer) -> dict[str, bytes]:
 @contextmanager
 def _whole_or_absent(target: Path) -> Iterator[Path]:
     """A folder to write to. An empty `target` may be a mount point, so it is filled, never replaced."""
+    if unfinished := next(target.glob(f"{DRAFT}*"), None):
+        raise UserError(f"{unfinished} is from an export that is running or was killed. If none is running, remove it.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Choose another --to, or remove it.")
-    is_new, draft = not target.exists(), target / f"unfinished-{secrets.token_hex(4)}"
+    is_new, draft = not target.exists(), target / f"{DRAFT}{secrets.token_hex(4)}"
     draft.mkdir(parents=True)
     try:
         yield draft

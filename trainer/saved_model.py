@@ -28,11 +28,12 @@ class SavedModel:
     folder: RunFolder | None
     step: int | None
     trained_on: Settings  # a run's data settings
+    tokenizer: str | None  # the fingerprint of the one that a run trained with, if the run knows it
     lacks_tokenizer: bool
 
     @classmethod
     def open(cls, source: str, presets: Sequence[str] = (), overrides: Sequence[str] = ()) -> "SavedModel":
-        folder = RunFolder(source)
+        folder, fingerprint = RunFolder(source), None
         if folder.record.exists() and (record := folder.read_record()):
             if not (step := max(folder.saved_steps(), default=None)):
                 raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
@@ -41,6 +42,8 @@ class SavedModel:
             model, data = trained.model, trained.data.model_dump(mode="json")
             stored["data"] = {"tokenizer": data["tokenizer"], "column": trained.data.columns[0]}
             stored["train"] |= {"batch_size": None, "grad_accum": 1}
+            if trained.data.tokenizer != "bytes" or has_tokenizer(folder) or not _trained_on_ids(trained.data):
+                fingerprint = record.identity["data.tokenizer"]
         else:
             model, data, step = read_model_config(source := model_location(source)), {}, None
             train = {"dtype": "float32", "seq_len": min(model.max_length or EVAL_LENGTH, EVAL_LENGTH)}
@@ -50,8 +53,9 @@ class SavedModel:
             raise UserError(f"The weights come from {source}, so leave out model.init_from.")
         run = config.run.model_copy(update={"dir": source if step else None})
         unnamed = config.data.tokenizer == "bytes" and "data.tokenizer=bytes" not in overrides
-        lacks = bool(step) and unnamed and not has_tokenizer(folder) and _trained_on_ids(DataConfig(**data))
-        return cls(source, config.model_copy(update={"run": run}), folder if step else None, step, data, lacks)
+        lacks = bool(step) and unnamed and not fingerprint
+        config = config.model_copy(update={"run": run})
+        return cls(source, config, folder if step else None, step, data, fingerprint, lacks)
 
     def plan(self, devices: int, hosts: int = 1) -> Plan:
         """One without data."""
@@ -81,13 +85,10 @@ class SavedModel:
             from llmtrain.models.huggingface.reader import Reader
 
             return Reader(self.source, self.config.model, variables).read
-        from llmtrain.models.weights import RouterBias
         from llmtrain.trainer.checkpoints import read_weights
 
         def read(wanted: dict[str, Any]) -> dict[str, Any]:
-            stored = {
-                name: f"{'router' if isinstance(variables[name], RouterBias) else 'params'}.{name}" for name in wanted
-            }
+            stored = {name: stored_name(name, variables[name]) for name in wanted}
             _, arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()}, self.step)
             return {name: arrays[stored[name]] for name in wanted}
 
@@ -97,7 +98,19 @@ class SavedModel:
         settings = self.config.model_dump(mode="json") | {"data": data}
         least = devices * -(-EVAL_LENGTH // self.config.train.seq_len)
         settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), hosts, least)
-        return make_plan(validate(settings), devices, hosts)
+        plan = make_plan(validate(settings), devices, hosts)
+        if self.tokenizer not in (None, plan.tokenizer.fingerprint):
+            raise UserError(
+                f"{self.source} was trained with another tokenizer than {plan.config.data.tokenizer} is now. "
+                "Leave out data.tokenizer, or name the one it was trained with."
+            )
+        return plan
+
+
+def stored_name(name: str, variable: Any) -> str:
+    from llmtrain.models.weights import RouterBias
+
+    return f"{'router' if isinstance(variable, RouterBias) else 'params'}.{name}"
 
 
 def _trained_on_ids(data: DataConfig) -> bool:

@@ -13,7 +13,8 @@ from llmtrain.presets.validate import validate
 
 # These settings leave the function that the weights compute as it is.
 NEUTRAL_KEYS = ("name", "init_from", "init_std", "max_length", "moe.bias_rate", "moe.balance_weight")
-FP8_FIELDS = {"quant_method", "weight_block_size", "fmt", "activation_scheme", "scale_fmt", "modules_to_not_convert"}
+FP8_FIELDS = {"quant_method", "weight_block_size", "fmt", "activation_scheme", "scale_fmt", "dequantize"}
+FP8_FIELDS |= {"modules_to_not_convert", "modules_to_convert", "expert_dtype"}  # each tensor states its own type
 
 Fields = dict[str, Any]
 
@@ -59,6 +60,8 @@ def from_fields(given: Fields) -> ModelConfig:
 def to_fields(model: ModelConfig) -> Fields:
     """In the spelling that transformers 4 and 5 both read. What would not come back the same is refused."""
     family, settings = family_of(model), _settings(model)
+    if family.name == "llama" and model.width % model.heads:
+        raise UserError(f"transformers cannot load a Llama whose {model.heads} heads do not divide its width.")
     fields = {"architectures": [family.architecture], "model_type": family.name, **COMMON.fixed, **family.fixed}
     fields |= {name: settings[key] for name, key in (COMMON.keys | family.keys).items() if key in settings}
     fields["rope_theta"] = model.rope.theta
@@ -137,7 +140,7 @@ def _take_rope(fields: Fields, max_length: int, latent: bool) -> Fields:
         raise _refusal(f"{section}rope_type", kind, f"These are: default, {', '.join(ROPE_FIELDS)}.")
     _take_fixed(rope, {"partial_rotary_factor": 1.0, "truncate": True}, section)
     settings = {"rope.theta": rope.pop("rope_theta", None)}
-    if kind == "yarn":  # transformers uses the two factors only together, and only with latent attention
+    if kind == "yarn":  # transformers uses the two factors only together, and as we do only with latent attention
         both = latent and rope.get("mscale") and rope.get("mscale_all_dim")
         if not both:
             _take_fixed(rope, {"mscale": 1.0, "mscale_all_dim": 0.0}, section)

@@ -89,7 +89,8 @@ QWEN3_MOE = Family(
         "router_aux_loss_coef": 1e-3,
     },
     aliases={"num_local_experts": "num_experts"},
-    labels=_QWEN_WINDOW,
+    # transformers reads none of these three. The reader refuses any tensors that they would add or leave out.
+    labels=_QWEN_WINDOW | {"qkv_bias", "use_qk_norm", "shared_expert_intermediate_size"},
 )
 MIXTRAL = Family(
     "mixtral",

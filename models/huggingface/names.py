@@ -43,21 +43,30 @@ class Piece(NamedTuple):
     rows: np.ndarray | None = None  # None for the same order
 
 
-def pieces(model: ModelConfig, weight: str, shape: tuple[int, ...], interleaved: bool = True) -> Iterator[Piece]:
+def stacked_dimensions(weight: str, shape: tuple[int, ...]) -> int:
+    """How many dimensions count layers and experts. No Hugging Face tensor spans those."""
+    return 0 if weight in OUTER else 2 if len(shape) > 3 else 1
+
+
+def pieces(
+    model: ModelConfig, weight: str, shape: tuple[int, ...], interleaved: bool = True, start: tuple[int, ...] = ()
+) -> Iterator[Piece]:
+    """`shape` may be that of a block of the weight, with `start` for its first layer and expert."""
     if weight in OUTER:
         yield Piece(OUTER[weight], (WHOLE,) * len(shape), transposed=weight == "output")
         return
     stack, _, part = weight.partition(".")
-    first = model.layers - model.moe_layers if stack == "moe_layers" else 0
+    first_layer, first_expert, *_ = (*start, 0, 0)
+    first_layer += model.layers - model.moe_layers if stack == "moe_layers" else 0
     mixtral = family_of(model) is MIXTRAL
     gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
     words = {"moe": "block_sparse_moe" if mixtral else "mlp", "query_norm": "q_a_layernorm" if model.mla else "q_norm"}
     rows = _rotary_rows(model, part, shape[-1]) if interleaved else None
     experts, halves = shape[1] if len(shape) > 3 else 1, 2 if len(shape) == 5 else 1
     for layer, expert, half in product(range(shape[0]), range(experts), range(halves)):
-        name = IN_A_LAYER[part].format(expert=expert, gate_or_up=(gate, up)[half], down=down, **words)
+        name = IN_A_LAYER[part].format(expert=first_expert + expert, gate_or_up=(gate, up)[half], down=down, **words)
         index = {2: (WHOLE,), 3: (WHOLE, WHOLE), 4: (expert, WHOLE, WHOLE), 5: (expert, WHOLE, half, WHOLE)}[len(shape)]
-        yield Piece(f"model.layers.{first + layer}.{name}", (layer, *index), transposed=True, rows=rows)
+        yield Piece(f"model.layers.{first_layer + layer}.{name}", (layer, *index), transposed=True, rows=rows)
 
 
 def _rotary_rows(model: ModelConfig, part: str, outputs: int) -> np.ndarray | None:

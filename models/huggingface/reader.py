@@ -41,7 +41,8 @@ class Reader:
         self.pieces = {name: list(pieces(model, name, each.shape, interleaved)) for name, each in variables.items()}
         self._headers: dict[str, dict[str, Stored]] = {}
         self.file_of = self._list_tensors()
-        self._check_names(fields.get("num_nextn_predict_layers", fields.get("num_mtp_layers", 1)) if model.mla else 0)
+        predicting = fields.get("num_nextn_predict_layers", fields.get("num_mtp_layers", 1))
+        self._check_names(predicting if model.mla and isinstance(predicting, int) else 0)
 
     def read(self, wanted: dict[str, Any]) -> dict[str, Array]:
         """`wanted` gives each weight's shape, type and sharding."""
@@ -124,7 +125,7 @@ class Reader:
         needed = {piece.name for each in self.pieces.values() for piece in each}
         for name in sorted(needed - self.file_of.keys()):
             self._stored(name)
-        skipped = range(self.model.layers, self.model.layers + (prediction_layers or 0))
+        skipped = range(self.model.layers, self.model.layers + prediction_layers)
         for name in sorted(self.file_of.keys() - needed):
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             if name.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) in skipped):

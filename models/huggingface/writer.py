@@ -19,9 +19,11 @@ from llmtrain.presets.schema import ModelConfig
 FILE_BYTES = 2 << 30
 AT_ONCE = 16  # tensors that are converted in parallel
 
+Block = tuple[str, tuple[int, ...], np.ndarray]  # a weight's name, a first layer and expert, and the values from there
 
-def write_weights(folder: Path, model: ModelConfig, weights: Iterable[tuple[str, np.ndarray]], dtype: str) -> int:
-    """Holds one of the `weights` and one file's tensors at a time. Returns the tensors' bytes."""
+
+def write_weights(folder: Path, model: ModelConfig, blocks: Iterable[Block], dtype: str) -> int:
+    """Holds one of the `blocks` and one file's tensors at a time. Returns the tensors' bytes."""
     names_by_file: list[list[str]] = []
     waiting: dict[str, np.ndarray] = {}
     total = flushed = 0
@@ -34,7 +36,7 @@ def write_weights(folder: Path, model: ModelConfig, weights: Iterable[tuple[str,
         names_by_file.append(list(waiting))
         waiting.clear()
 
-    for name, tensor in _tensors(model, weights, dtype):
+    for name, tensor in _tensors(model, blocks, dtype):
         if waiting and total + tensor.nbytes - flushed > FILE_BYTES:
             flush()
             flushed = total
@@ -52,14 +54,12 @@ def write_weights(folder: Path, model: ModelConfig, weights: Iterable[tuple[str,
     return total
 
 
-def _tensors(
-    model: ModelConfig, weights: Iterable[tuple[str, np.ndarray]], dtype: str
-) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: ModelConfig, blocks: Iterable[Block], dtype: str) -> Iterator[tuple[str, np.ndarray]]:
     with ThreadPoolExecutor() as pool:
-        for name, weight in weights:
+        for name, start, weight in blocks:
             # A routing bias moves in steps that bfloat16 would round away.
             convert = partial(_convert, weight, "float32" if name.endswith("router.bias") else dtype)
-            every = list(pieces(model, name, weight.shape))
+            every = list(pieces(model, name, weight.shape, start=start))
             for first in range(0, len(every), AT_ONCE):
                 yield from pool.map(convert, every[first : first + AT_ONCE])
             del weight, convert

@@ -6,20 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import arguments, write_jsonl
-from pretrained import random_model
+from helpers import arguments, plan_for, write_jsonl
+from pretrained import invoke, random_model
 from safetensors.numpy import load_file
-from typer.testing import CliRunner
 
-from llmtrain.cli.app import app
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_model import SavedModel
-
-
-def invoke(*words, code=0):
-    result = CliRunner().invoke(app, list(map(str, words)))
-    assert result.exit_code == code, result.output
-    return result
 
 
 def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metrics):
@@ -29,27 +22,34 @@ def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metric
     write_jsonl("held-out.jsonl", ["the same words"])
     job = "model.init_from=source data.path=train.jsonl data.eval_path=held-out.jsonl run.dir=run optimizer.name=muon"
     job = ["train", *job.split(), "train.steps=4", "train.seq_len=16", "train.dtype=float32"]
-    before = json.loads(llmtrain("eval", "source", "data.path=held-out.jsonl", "--json").stdout)
+    before = json.loads(invoke("eval", "source", "data.path=held-out.jsonl", "--json").stdout)
     llmtrain(*job, "--stop-at", 2)
     shutil.rmtree("source")
-    assert "optimizer.name: was muon" in llmtrain(*job, "optimizer.name=adamw", code=2).stderr
+    with pytest.raises(UserError, match=r"optimizer\.name: was muon"):
+        RunFolder("run").check_resume(plan_for(*job[1:], "optimizer.name=adamw").record())
     assert "resuming after step 2" in llmtrain(*job).stdout
 
     Path("train.jsonl").unlink()
-    after = json.loads(llmtrain("eval", "run", "--json").stdout)
+    after = json.loads(invoke("eval", "run", "--json").stdout)
     assert after["loss"] == pytest.approx(read_metrics("run")[-1]["eval_loss"], abs=1e-5)
     assert after["loss"] < before["loss"] and after["tokens"] == before["tokens"] == 15
 
     Path("model").mkdir()
-    llmtrain("export", "run", "--to", "model", "--dtype", "bfloat16")
+    invoke("export", "run", "--to", "model", "--dtype", "bfloat16")
     assert {str(each.dtype) for each in load_file("model/model.safetensors").values()} == {"bfloat16"}
     assert Path("model/chat_template.jinja").read_text() == "{{ messages }}"
     written = {path: path.read_bytes() for path in Path("model").iterdir()}
-    assert "not an empty folder" in llmtrain("export", "run", "--to", "model", code=2).stderr
+    assert "not an empty folder" in invoke("export", "run", "--to", "model", code=2).stderr
     assert written == {path: path.read_bytes() for path in Path("model").iterdir()}
 
+    Path("killed/unfinished-1").mkdir(parents=True)
+    assert "running or was killed" in invoke("export", "run", "--to", "killed", code=2).stderr
+    shutil.copytree("model", "other")
+    Path("other/tokenizer_config.json").write_text('{"eos_token": "a"}')
+    assert "another tokenizer" in invoke("export", "run", "--to", "broken", "data.tokenizer=other", code=2).stderr
+
     shutil.rmtree("run/checkpoints/4/state")
-    assert "cannot be read" in llmtrain("export", "run", "--to", "broken", code=2).stderr
+    assert "cannot be read" in invoke("export", "run", "--to", "broken", code=2).stderr
     assert not Path("broken").exists()
 
 
@@ -57,7 +57,7 @@ def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
     write_jsonl("ids.jsonl", [list(range(40))] * 20)
     llmtrain("train", *arguments("llama", "data.path=ids.jsonl", "train.steps=1", "run.dir=run"))
     assert "data.tokenizer=NAME" in invoke("generate", "run", "--prompt", "a", code=2).stderr
-    assert "No tokenizer was written" in llmtrain("export", "run", "--to", "model").stdout
+    assert "No tokenizer was written" in invoke("export", "run", "--to", "model").stdout
     assert {path.name for path in Path("model").iterdir()} == {"config.json", "model.safetensors"}
     with pytest.raises(UserError, match="has no validation data"):
         SavedModel.open("run").eval_plan(devices=1)
@@ -67,26 +67,24 @@ def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
     assert not SavedModel.open("run", overrides=["data.tokenizer=bytes"]).lacks_tokenizer
 
 
-def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token(llmtrain):
+def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token():
     random_model("model", "llama")
     command = "generate", "model", "--prompt", "[b]é", "--max-tokens", 12, "--top-k", 50
-    first = json.loads(llmtrain(*command, "--json").stdout)
+    first = json.loads(invoke(*command, "--json").stdout)
     assert first["prompt_tokens"] == [256, *"[b]é".encode()] and len(first["tokens"]) == 12
     assert max(first["tokens"]) < 258 and not first["ended"]
-    assert json.loads(llmtrain(*command, "--seed", 1, "--json").stdout)["tokens"] != first["tokens"]
+    assert json.loads(invoke(*command, "--seed", 1, "--json").stdout)["tokens"] != first["tokens"]
 
     stop = first["tokens"][6]
     Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": [257, stop]}))
     kept = np.array(first["tokens"][: first["tokens"].index(stop)], np.uint8)
-    assert llmtrain(*command).stdout.rstrip("\ufffd\n") == f"[b]é{kept.tobytes().decode(errors='replace')}".rstrip(
-        "\ufffd"
-    )
+    assert invoke(*command).stdout_bytes.decode() == f"[b]é{kept.tobytes().decode(errors='replace')}\n"
 
 
 @pytest.mark.parametrize(
     "command", ["eval data.path=held-out.jsonl train.seq_len=512", "generate --prompt ab --max-tokens 4"]
 )
-def test_two_hosts_read_their_own_shards_and_give_the_result_of_one(llmtrain, executable, command):
+def test_two_hosts_read_their_own_shards_and_give_the_result_of_one(executable, command):
     random_model("model", "llama")
     write_jsonl("held-out.jsonl", [f"row {number} " * 40 for number in range(5)])
     name, *options = command.split()
@@ -96,7 +94,7 @@ def test_two_hosts_read_their_own_shards_and_give_the_result_of_one(llmtrain, ex
     hosts = [subprocess.Popen([executable, *words, *job, host], stdout=subprocess.PIPE, text=True) for host in "01"]
     first, second = (host.communicate()[0] for host in hosts)
     assert [host.returncode for host in hosts] == [0, 0] and not second
-    together, alone = json.loads(first), json.loads(llmtrain(*words).stdout)
+    together, alone = json.loads(first), json.loads(invoke(*words).stdout)
     assert together["tokens"] == alone["tokens"]
     assert together.get("loss", 0) == pytest.approx(alone.get("loss", 0), abs=1e-5)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import plan_for
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llmtrain.data.readers.base import Row
@@ -110,11 +110,14 @@ def test_a_prompt_starts_as_the_tokenizer_starts_it_and_stays_open(template, exp
     assert [tokenizer.prompt(text) for text in ("a b", "<s> a b", "")] == [expected, [2, 0, 1], [2]]
 
 
-@given(st.text())
-def test_the_byte_tokenizers_files_encode_and_stream_like_it(tmp_path_factory, text):
+@given(st.text(), st.binary(max_size=4))
+@example("é\ufffd", "🦜".encode()[:3])
+def test_the_byte_tokenizers_files_encode_and_stream_like_it(tmp_path_factory, text, tail):
     own, folder = load_tokenizer("bytes"), tmp_path_factory.mktemp("bytes")
     for name, content in own.files.items():
         (folder / name).write_bytes(content)
     for tokenizer in (own, load_tokenizer(str(folder))):
         assert tokenizer.prompt(text) == [256, *text.encode()] and tokenizer.stops == [257]
-        assert "".join(tokenizer.stream([256], text.encode() + b".")) == text + "."
+        ids = text.encode() + tail  # the tail may be half a character, or no UTF-8 at all
+        assert "".join(tokenizer.stream(tokenizer.prompt(text), ids)) == ids.decode(errors="replace")
+    assert "".join(tokenizer.stream([97], [256, 98])) == "<|bos|>b"

@@ -85,6 +85,26 @@ def test_a_model_that_transformers_lacks_is_not_exported(name, changes, named):
         to_fields(preset(name, **changes))
 
 
+def test_a_llama_that_transformers_would_not_load_is_not_exported():
+    with pytest.raises(UserError, match="6 heads do not divide"):
+        to_fields(preset("llama-tiny", heads=6, head_dim=32))
+
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic", "scale_fmt": "float"}
+FP8 |= {"dequantize": False, "modules_to_not_convert": None, "modules_to_convert": None, "expert_dtype": "fp8"}
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("deepseek3-671b", {"quantization_config": FP8, "aux_loss_alpha": 0.001, "ep_size": 1, "head_dim": 64}),
+        ("qwen3-30b-a3b", {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}),
+    ],
+)
+def test_fields_that_change_nothing_are_accepted(name, unused):
+    assert not differences(preset(name), from_fields(to_fields(preset(name)) | unused))
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [

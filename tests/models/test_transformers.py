@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import arguments, assert_close, normal, plan_for, write_jsonl
-from pretrained import add_tokenizer, write_model
+from pretrained import add_tokenizer, invoke, write_model
 
 from llmtrain.data.packing import pack
 from llmtrain.models.generation import Generator
@@ -160,11 +160,11 @@ def test_a_pipelined_run_evaluates_generates_and_exports_what_transformers_compu
     llmtrain("export", "run", "--to", "model")
     write_jsonl("held-out.jsonl", texts)
     loss, tokens = oracle("text_loss", Path("model"), texts, 24)
-    report = json.loads(llmtrain("eval", "run", *mesh, "data.path=held-out.jsonl", "--json").stdout)
+    report = json.loads(invoke("eval", "run", *mesh, "data.path=held-out.jsonl", "--json").stdout)
     assert (report["loss"], report["tokens"]) == (pytest.approx(loss, abs=1e-5), tokens)
     assert report["perplexity"] == pytest.approx(np.exp(loss), rel=1e-4)
 
-    report = json.loads(llmtrain("generate", "run", "--prompt", "café", "--max-tokens", 4, "--json").stdout)
+    report = json.loads(invoke("generate", "run", "--prompt", "café", "--max-tokens", 4, "--json").stdout)
     config = json.loads(Path("model/generation_config.json").read_text())
     Path("model/generation_config.json").write_text(json.dumps(config | {"suppress_tokens": list(range(258, 320))}))
     assert report["prompt_tokens"] + report["tokens"] == oracle("generate", Path("model"), "café", 4)

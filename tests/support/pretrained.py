@@ -1,14 +1,26 @@
-"""Hugging Face models on disk, made from our own random weights."""
+"""Hugging Face models on disk, made from our own random weights, and the commands that take them."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from helpers import random_weights, trainer_for
+from typer.testing import CliRunner
 
+from llmtrain.cli.app import app
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.models.huggingface.config import to_fields
 from llmtrain.models.huggingface.writer import write_weights
 from llmtrain.presets.hub import json_bytes
+
+
+def invoke(name, *words, code=0):
+    """Runs eval, generate or export in this process, which saves starting JAX. One device, unless words name more."""
+    devices = ["--devices", "1"] * (name != "export")
+    with patch("llmtrain.trainer.devices.simulate_devices"):
+        result = CliRunner().invoke(app, [name, *devices, *map(str, words), "run.compile_cache=null"])
+    assert result.exit_code == code, (result.output, result.exception)
+    return result
 
 
 def add_tokenizer(folder):
@@ -20,7 +32,7 @@ def add_tokenizer(folder):
 def write_model(folder, model, weights, dtype="float32"):
     Path(folder).mkdir()
     Path(folder, "config.json").write_bytes(json_bytes(to_fields(model.model_copy(update={"max_length": 512}))))
-    write_weights(Path(folder), model, ((name, np.asarray(value)) for name, value in weights.items()), dtype)
+    write_weights(Path(folder), model, ((name, (), np.asarray(value)) for name, value in weights.items()), dtype)
     return add_tokenizer(folder)
 
 

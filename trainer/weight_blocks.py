@@ -1,0 +1,45 @@
+"""Reads a checkpoint's weight a few layers or experts at a time. Orbax can only restore an array whole."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import tensorstore
+
+from llmtrain.presets.errors import UserError
+from llmtrain.trainer.checkpoints import _checksums, _reason
+from llmtrain.trainer.run_folder import RunFolder
+
+
+def read_blocks(
+    folder: RunFolder, step: int, name: str, shape: tuple[int, ...], leading: int, most_bytes: int
+) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Each block with its start in the `leading` dimensions, which alone are cut. Damage shows after the last."""
+    path, total = folder.checkpoints / str(step), 0
+    try:
+        expected = json.loads((path / "checksums" / "metadata").read_bytes()).get(name)
+        base = f"{path}/state/" if folder.in_bucket else {"driver": "file", "path": f"{path}/state/"}
+        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+        stored = tensorstore.open(spec, read=True, shape=shape).result()
+        # A stored chunk is read whole, so a block is smaller than one only where it has to be.
+        chunk: Any = stored.chunk_layout.read_chunk.shape
+        size = [*chunk[:leading], *shape[leading:]]
+        for axis in range(leading):
+            size[axis] = max(1, min(size[axis], most_bytes // (4 * math.prod(size[axis + 1 :]))))
+        for start in product(*(range(0, shape[axis], size[axis]) for axis in range(leading))):
+            index = tuple(slice(at, min(at + size[axis], shape[axis])) for axis, at in enumerate(start))
+            block: Any = stored[index].read().result()
+            total += _checksums({name: block})[name]
+            yield start, block
+            del block
+        if total % 2**32 != expected:
+            raise ValueError(f"{name} is damaged, as its checksum has changed")
+    except (OSError, ValueError) as error:
+        if step not in folder.saved_steps():
+            raise UserError(f"A job has removed {path} meanwhile. Try again, or raise its checkpoint.keep.") from None
+        raise UserError(
+            f"The checkpoint {path} cannot be read: {_reason(error)}. Move it away to use the one before."
+        ) from None
