@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.compute import Compute
-from llmtrain.models.kernels.matmul import add_at
 from llmtrain.models.kernels.remat import rematerialize
 from llmtrain.models.schedule import EMPTY, Schedule
 from llmtrain.models.sharding import RESIDUAL, into_microbatches
@@ -56,7 +55,8 @@ def run_pipeline(
                 lambda x, slot: run_slot(x, slot, microbatch, busy), x, slots, unroll=not compute.scan_layers
             )
             leaving = busy & (stage == schedule.stages - 1) & (repeat == schedule.repeats - 1)
-            results = add_at(results, microbatch, jnp.where(leaving, x, 0))
+            finished = results[microbatch] + jnp.where(leaving, x, 0)
+            results = lax.dynamic_update_index_in_dim(results, finished, microbatch, 0)
             return (lax.ppermute(x, stages, ring), results), (slots, stats)
 
         nothing = inner.constrain(jnp.zeros_like(inputs[0]), ((), *inner.layout.spec(RESIDUAL)))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.bfloat16 import as_bits, narrow, narrow_exp, settle
-from llmtrain.models.kernels.matmul import add_at, contract
+from llmtrain.models.kernels.matmul import contract
 from llmtrain.models.kernels.remat import keep_residual
 
 MASKED = -1e30  # finite, so that a block with no visible key gives no NaN
@@ -141,8 +141,8 @@ def _backward(scale: float, block: int, platform: str, saved: Any, d_out: Array)
             d_scores = narrow(weights * (d_weights - mean) * scale, q.dtype, platform)
             return (
                 d_q + multiply("bhdk,bhkq->bhdq", keys_transposed[index], d_scores),
-                add_at(d_k, index, multiply("bhkq,bhqd->bhkd", d_scores, queries)),
-                add_at(d_v, index, multiply("bhkq,bhqd->bhkd", weights, d_rows)),
+                d_k.at[index].add(multiply("bhkq,bhqd->bhkd", d_scores, queries), mode="promise_in_bounds"),
+                d_v.at[index].add(multiply("bhkq,bhqd->bhkd", weights, d_rows), mode="promise_in_bounds"),
             )
 
         start = (jnp.zeros(queries.swapaxes(-1, -2).shape), *d_kv)

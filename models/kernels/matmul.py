@@ -22,11 +22,6 @@ def pad_to(x: Array, multiples: tuple[int, ...], mode: str = "constant") -> Arra
     return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)], mode)
 
 
-def add_at(totals: Array, index: Array, product: Array) -> Array:
-    """totals.at[index].add(product), as an update in place and not a scatter."""
-    return lax.dynamic_update_index_in_dim(totals, totals[index] + product, index, 0)
-
-
 def sum_outer_products(left: Array, right: Array, platform: str) -> Array:
     """[..., m] and [..., n] to [m, n]: the gradient of a weight."""
     if platform != "cpu":

@@ -4,6 +4,7 @@ The cost follows the tokens, plus at most one partly filled tile an expert, what
 intermediate values never leave the cache.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,8 +35,8 @@ def tiled_experts(
     x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, tile: int, platform: str
 ) -> Array:
     """Like `routed_experts`."""
-    # Half of an expert's fair share at most, or the last tiles would be mostly padding.
-    tile = min(tile, experts.size // experts.shape[-1], max(32, -(-experts.size // (len(down) * 32)) * 16))
+    # Small tiles each pay for a pass over the weights, and large ones for padding. This size balances the two.
+    tile = min(tile, experts.size // experts.shape[-1], 16 * math.ceil(0.6 * math.sqrt(experts.size / len(down))))
     route = _Route(*sort_choices(experts, len(down)))
     operands = x.reshape(-1, x.shape[-1]), gates.reshape(-1, 1), (gate_up.reshape(*gate_up.shape[:2], -1), down)
     return _experts(tile, platform, route, *jax.tree.map(jnp.asarray, operands)).reshape(x.shape)
@@ -84,9 +85,10 @@ def _experts(tile: int, platform: str, route: _Route, x: Array, gates: Array, we
 
 def _forward(tile: int, platform: str, route: _Route, x: Array, gates: Array, weights: Any) -> tuple[Array, Any]:
     narrowed, tokens = partial(narrow, dtype=x.dtype, platform=platform), as_bits(x, platform)
+    matrices = [as_bits(narrowed(weight), platform) for weight in weights]
 
     def visit(expert: Array, each_tile: Any, buffers: Any) -> Any:
-        gate_up, down = (settle(narrowed(weight[expert])) for weight in weights)
+        gate_up, down = (settle(matrix[expert].view(x.dtype)) for matrix in matrices)
 
         def on_tile(tile: _Tile, buffers: Any) -> Any:
             product = narrowed(contract("tm,mn->tn", _rows(tokens, route, tile, x.dtype), gate_up))
@@ -104,9 +106,10 @@ def _backward(tile: int, platform: str, saved: Any, d_out: Array) -> tuple[Any, 
     route, x, gates, weights, products = saved
     narrowed = partial(narrow, dtype=x.dtype, platform=platform)
     tokens, d_tokens, products = (as_bits(each, platform) for each in (x, d_out, products))
+    matrices = [as_bits(narrowed(weight), platform) for weight in weights]
 
     def visit(expert: Array, each_tile: Any, carry: Any) -> Any:
-        gate_up, down = (settle(narrowed(weight[expert])) for weight in weights)
+        gate_up, down = (settle(matrix[expert].view(x.dtype)) for matrix in matrices)
 
         def on_tile(tile: _Tile, carry: Any) -> Any:
             buffers, (d_gate_up, d_down) = carry
@@ -115,19 +118,28 @@ def _backward(tile: int, platform: str, saved: Any, d_out: Array) -> tuple[Any, 
             hidden, backward = jax.vjp(activate, product.astype(jnp.float32), gates[tile.choices])
             d_product, d_gates = backward(contract("tn,mn->tm", d_rows, down))
             d_product = settle(narrowed(d_product))
-            d_gate_up += sum_outer_products(rows, d_product, platform)
-            d_down += sum_outer_products(narrowed(hidden), d_rows, platform)
+            d_gate_up = d_gate_up.at[expert].add(
+                sum_outer_products(rows, d_product, platform), mode="promise_in_bounds"
+            )
+            d_down = d_down.at[expert].add(
+                sum_outer_products(narrowed(hidden), d_rows, platform), mode="promise_in_bounds"
+            )
             results = narrowed(contract("tn,mn->tm", d_product, gate_up)), d_gates
             return _write(buffers, tile, results), (d_gate_up, d_down)
 
-        buffers, sums = each_tile(on_tile, (carry[0], (jnp.zeros(gate_up.shape), jnp.zeros(down.shape))))
-        place = partial(lax.dynamic_update_index_in_dim, index=expert, axis=0)
-        return buffers, tuple(place(every, one.astype(every.dtype)) for every, one in zip(carry[1], sums, strict=True))
+        return each_tile(on_tile, carry)
 
     blanks = [_blank(route, tile, each.shape[1], each.dtype, platform) for each in (x, gates)]
-    (d_rows, d_gates), d_weights = _each_expert(route, tile, visit, (blanks, tuple(map(jnp.zeros_like, weights))))
+    (d_rows, d_gates), d_weights = _each_expert(
+        route, tile, visit, (blanks, tuple(jnp.zeros(weight.shape) for weight in weights))
+    )
     d_x = collect(d_rows.view(x.dtype), route.order, route.slots)
-    return None, d_x, d_gates.view(gates.dtype)[route.slots.ravel()], d_weights
+    return (
+        None,
+        d_x,
+        d_gates.view(gates.dtype)[route.slots.ravel()],
+        tuple(d.astype(weights[0].dtype) for d in d_weights),
+    )
 
 
 _experts.defvjp(_forward, _backward)
