@@ -37,10 +37,12 @@ def losses(folder: Path) -> list[tuple[int, float]]:
 def final_state(folder: Path) -> dict[str, bytes]:
     import numpy as np
     import orbax.checkpoint as ocp
+    from etils import epath
 
-    reader, path = ocp.PyTreeCheckpointer(), folder / "checkpoints" / str(STEPS) / "state"
-    as_numpy = dict.fromkeys(reader.metadata(path).item_metadata.tree, ocp.RestoreArgs(restore_type=np.ndarray))
-    return {name: array.tobytes() for name, array in reader.restore(path, restore_args=as_numpy).items()}
+    reader, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder) / "checkpoints" / str(STEPS) / "state"
+    as_numpy = dict.fromkeys(reader.metadata(path).tree, ocp.RestoreArgs(restore_type=np.ndarray))
+    arrays = reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    return {name: array.tobytes() for name, array in arrays.items()}
 
 
 def is_saving(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from helpers import arguments, plan_for, sizes, trainer_for, write_jsonl
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
-from llmtrain.trainer.checkpoints import Checkpoints, by_name, read_weights, restore
+from llmtrain.trainer.checkpoints import Checkpoints, _checksums, by_name, read_weights, restore
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
@@ -133,6 +133,16 @@ def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics
     with pytest.raises(UserError, match="checkpoints/4 cannot be restored"):
         train()
     assert RunFolder("run").saved_steps() == [1, 2, 3, 4] and len(read_metrics("run")) == 4
+
+
+def test_checksums_are_as_documented_on_any_mesh():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:8], (2, 2, 2)), tuple("abc"))
+    values = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+    specs = [jax.P(), jax.P(None, "b"), jax.P(("c", "a")), jax.P("b", ("a", "c"))]
+    words = values.view(np.uint32)
+    for placements in ([jax.NamedSharding(mesh, spec) for spec in specs], jax.devices()[:1]):
+        totals = _checksums({str(place): jax.device_put(values, place) for place in placements})
+        assert set(totals.values()) == {int((words ^ (words >> 15)).sum(dtype=np.uint32))}
 
 
 def test_two_jobs_cannot_write_one_folder():
