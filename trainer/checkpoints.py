@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 from jax import Array, lax
+from jax.experimental import multihost_utils
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.hosts import FOREVER_MS, Hosts
@@ -32,15 +33,33 @@ def by_name(state: TrainState) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-@jax.jit
-def _sum_words(arrays: dict[str, Array]) -> dict[str, Array]:
-    """The same on any mesh, since integers add in any order. Orbax does not notice changed bytes itself."""
-    words = {name: lax.bitcast_convert_type(array, jnp.uint32) for name, array in arrays.items()}
-    return {name: (each ^ (each >> 15)).sum() for name, each in words.items()}
+@functools.partial(jax.jit, static_argnums=1)
+def _sum_words(arrays: list[Array], shardings: tuple[Any, ...]) -> Array:
+    """A row of sums for each device. An all-reduce here would hang CPU hosts under JAX 0.12."""
+
+    def total(array: Array) -> Array:
+        words = lax.bitcast_convert_type(array, jnp.uint32)
+        return (words ^ (words >> 15)).sum()
+
+    if shardings[0].num_devices == 1:
+        return jnp.stack([total(array) for array in arrays])[None]
+    mesh, specs = shardings[0].mesh, [sharding.spec for sharding in shardings]
+
+    def on_device(shards: list[Array]) -> Array:
+        copied_along = [set(mesh.axis_names) - set(jax.tree.leaves(tuple(spec))) for spec in specs]
+        first_copy = [sum(map(lax.axis_index, sorted(axes))) == 0 for axes in copied_along]
+        return jnp.where(jnp.array(first_copy), jnp.stack([*map(total, shards)]), 0)[None]
+
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(specs,), out_specs=jax.P(mesh.axis_names), check_vma=False)(
+        arrays
+    )
 
 
 def _checksums(arrays: dict[str, Array]) -> dict[str, int]:
-    return {name: int(total) for name, total in jax.device_get(_sum_words(arrays)).items()}
+    """The same on any mesh, since integers add in any order. Orbax does not notice changed bytes itself."""
+    totals = _sum_words(list(arrays.values()), tuple(array.sharding for array in arrays.values()))
+    rows = multihost_utils.process_allgather(totals, tiled=True)
+    return dict(zip(arrays, rows.sum(0, dtype=rows.dtype).tolist(), strict=True))
 
 
 @functools.cache
