@@ -48,7 +48,7 @@ class _Visible(NamedTuple):
     def key_blocks(self, block: int) -> tuple[Array, Array]:
         return self.first.min() // block, self.last.max() // block + 1
 
-    def scores(self, q: Array, k: Array, key_block: Array, scale: float, platform: str) -> Array:
+    def scores(self, q: Array, k: Array, key_block: Array, scale: float) -> Array:
         """[batch, heads, keys, queries]. With keys first, no product of either pass transposes a block."""
         key = (key_block * k.shape[2] + jnp.arange(k.shape[2]))[:, None]
         visible = (self.first[:, None, None] <= key) & (key <= self.last[:, None, None])
@@ -103,7 +103,7 @@ def _forward(
 
         def add_key_block(index: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
             peak, total, out = running
-            scores = visible.scores(queries.view(q.dtype), keys[index].view(q.dtype), index, scale, platform)
+            scores = visible.scores(queries.view(q.dtype), keys[index].view(q.dtype), index, scale)
             new_peak = jnp.maximum(peak, scores.max(2, keepdims=True))
             weights, shrink = narrow_exp(scores - new_peak, q.dtype, platform), jnp.exp(peak - new_peak)
             out = out * shrink + multiply("bhdk,bhkq->bhdq", values_transposed[index], weights)
@@ -135,14 +135,14 @@ def _backward(scale: float, block: int, platform: str, saved: Any, d_out: Array)
 
         def add_key_block(index: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
             d_q, d_k, d_v = grads
-            scores = visible.scores(queries.view(q.dtype), keys[index].view(q.dtype), index, scale, platform)
+            scores = visible.scores(queries.view(q.dtype), keys[index].view(q.dtype), index, scale)
             weights = narrow_exp(scores - log_sum, q.dtype, platform)
             d_weights = multiply("bhkd,bhqd->bhkq", values[index], d_rows)
             d_scores = narrow(weights * (d_weights - mean) * scale, q.dtype, platform)
             return (
                 d_q + multiply("bhdk,bhkq->bhdq", keys_transposed[index], d_scores),
-                d_k.at[index].add(multiply("bhkq,bhqd->bhkd", d_scores, queries), mode="promise_in_bounds"),
-                d_v.at[index].add(multiply("bhkq,bhqd->bhkd", weights, d_rows), mode="promise_in_bounds"),
+                d_k.at[index].add(multiply("bhkq,bhqd->bhkd", d_scores, queries)),
+                d_v.at[index].add(multiply("bhkq,bhqd->bhkd", weights, d_rows)),
             )
 
         start = (jnp.zeros(queries.swapaxes(-1, -2).shape), *d_kv)

@@ -36,7 +36,8 @@ def tiled_experts(
 ) -> Array:
     """Like `routed_experts`."""
     # Small tiles each pay for a pass over the weights, and large ones for padding. This size balances the two.
-    tile = min(tile, experts.size // experts.shape[-1], 16 * math.ceil(0.6 * math.sqrt(experts.size / len(down))))
+    share = experts.size / len(down)
+    tile = min(tile, math.prod(x.shape[:-1]), 16 * math.ceil(min(10 * math.sqrt(share), 1.25 * share) / 16))
     route = _Route(*sort_choices(experts, len(down)))
     operands = x.reshape(-1, x.shape[-1]), gates.reshape(-1, 1), (gate_up.reshape(*gate_up.shape[:2], -1), down)
     return _experts(tile, platform, route, *jax.tree.map(jnp.asarray, operands)).reshape(x.shape)
@@ -118,28 +119,18 @@ def _backward(tile: int, platform: str, saved: Any, d_out: Array) -> tuple[Any, 
             hidden, backward = jax.vjp(activate, product.astype(jnp.float32), gates[tile.choices])
             d_product, d_gates = backward(contract("tn,mn->tm", d_rows, down))
             d_product = settle(narrowed(d_product))
-            d_gate_up = d_gate_up.at[expert].add(
-                sum_outer_products(rows, d_product, platform), mode="promise_in_bounds"
-            )
-            d_down = d_down.at[expert].add(
-                sum_outer_products(narrowed(hidden), d_rows, platform), mode="promise_in_bounds"
-            )
+            d_gate_up = d_gate_up.at[expert].add(sum_outer_products(rows, d_product, platform))
+            d_down = d_down.at[expert].add(sum_outer_products(narrowed(hidden), d_rows, platform))
             results = narrowed(contract("tn,mn->tm", d_product, gate_up)), d_gates
             return _write(buffers, tile, results), (d_gate_up, d_down)
 
         return each_tile(on_tile, carry)
 
     blanks = [_blank(route, tile, each.shape[1], each.dtype, platform) for each in (x, gates)]
-    (d_rows, d_gates), d_weights = _each_expert(
-        route, tile, visit, (blanks, tuple(jnp.zeros(weight.shape) for weight in weights))
-    )
-    d_x = collect(d_rows.view(x.dtype), route.order, route.slots)
-    return (
-        None,
-        d_x,
-        d_gates.view(gates.dtype)[route.slots.ravel()],
-        tuple(d.astype(weights[0].dtype) for d in d_weights),
-    )
+    zeros = tuple(jnp.zeros(weight.shape) for weight in weights)
+    (d_rows, d_gates), sums = _each_expert(route, tile, visit, (blanks, zeros))
+    d_x, d_gates = collect(d_rows.view(x.dtype), route.order, route.slots), d_gates.view(gates.dtype)
+    return None, d_x, d_gates[route.slots.ravel()], tuple(total.astype(weights[0].dtype) for total in sums)
 
 
 _experts.defvjp(_forward, _backward)
