@@ -33,6 +33,7 @@ qwen3-235b-a22b h100:256 seq_len=1024 remat=full
 qwen3-30b-a3b b200:16 seq_len=4096 batch_size=32
 qwen3-30b-a3b+ep-as-cp h100:32 seq_len=32768 batch_size=4 expert=8 remat=full
 deepseek3-671b+ds3-large-pp h100:2048 seq_len=4096 batch_size=4096 data=2 stage=8 expert=32 remat=full
+deepseek3-671b+ds3-large-pp h100:2048 seq_len=128
 """
 # The planner chooses the rest.
 PLANNED = """
