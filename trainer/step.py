@@ -164,7 +164,7 @@ class Trainer:
             loss = self._sum_over_microbatches(lambda part: self._sums(params, router, part)[0], batch)
             return loss, batch.real.sum()
 
-        return jax.jit(sums)
+        return jax.jit(sums, compiler_options=compiler_options(self.compute))
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
         config, step, tokens = self.config, state.step + 1, batch.real.sum()
