@@ -34,6 +34,7 @@ qwen3-30b-a3b b200:16 seq_len=4096 batch_size=32
 qwen3-30b-a3b+ep-as-cp h100:32 seq_len=32768 batch_size=4 expert=8 remat=full
 deepseek3-671b+ds3-large-pp h100:2048 seq_len=4096 batch_size=4096 data=2 stage=8 expert=32 remat=full
 deepseek3-671b+ds3-large-pp h100:2048 seq_len=128
+deepseek3-671b h100:2048 seq_len=4096 batch_size=15360 context=2 expert=2 tensor_sequence=2 grad_accum=2 remat=full
 """
 # The planner chooses the rest.
 PLANNED = """

@@ -60,8 +60,8 @@ def _kept(share: Share, rows: float, config: Config) -> float:
 
 def _working(share: Share, rows: float, narrow: int) -> float:
     """One layer's gathered weights and their float32 gradients, with its activations and some of their gradients."""
-    numbers = share.products + share.attended + share.keys + share.hidden + 4 * share.residual
-    numbers += 4 * share.routed + 5 * share.routed_hidden
+    numbers = share.products + share.attended + 2 * share.keys + share.hidden + 4 * share.residual
+    numbers += (5 if share.exchanged else 4) * share.routed + 5 * share.routed_hidden
     # Once the activations are gone, the gradients are copied into the order in which they are scattered.
     # Those that leave the exchange's loop are converted and reordered in one go.
     copies = sum(size for (_, axes), size in share.scatters.items() if axes and not share.exchanged)
