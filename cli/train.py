@@ -23,6 +23,7 @@ from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.local_hosts import die_with_launcher, move_output_to
 from llmtrain.trainer.plan import Plan, resolve_config
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.watchdog import SLOW_WORK_TIMEOUTS
 
 StopAt = Annotated[
     int | None, typer.Option(min=1, metavar="STEP", help="Save and exit after this step. The schedule stays the same.")
@@ -95,6 +96,7 @@ def train(
         _launch(console, command.setting(f"run.dir={folder.path}"), folder, stop_at)
 
     with joined(place, config.run.timeout, simulate=bool(devices), launched=launched) as job:
+        job.patience = SLOW_WORK_TIMEOUTS * config.run.timeout
         if place and hosts and hosts != job.count:
             raise UserError(f"The scheduler started {job.count} hosts, not {hosts}. Leave --hosts out.")
         console.quiet = not (job.is_first or launched)

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 from jax import Array, lax
-from jax.experimental import multihost_utils
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.hosts import FOREVER_MS, Hosts
@@ -25,6 +24,11 @@ from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import TrainState
 
 POSITION = "data"  # its name among the checksums
+# TensorStore raises ValueError for everything. Error number 2 is a missing file.
+STORE_FAILED = re.compile(
+    r"^(ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED|UNAVAILABLE)"
+    r"|OS error (?!2\b)|os_error_code='(?!2')"
+)
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
@@ -33,33 +37,15 @@ def by_name(state: TrainState) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _sum_words(arrays: list[Array], shardings: tuple[Any, ...]) -> Array:
-    """A row of sums for each device. An all-reduce here would hang CPU hosts under JAX 0.12."""
-
-    def total(array: Array) -> Array:
-        words = lax.bitcast_convert_type(array, jnp.uint32)
-        return (words ^ (words >> 15)).sum()
-
-    if shardings[0].num_devices == 1:
-        return jnp.stack([total(array) for array in arrays])[None]
-    mesh, specs = shardings[0].mesh, [sharding.spec for sharding in shardings]
-
-    def on_device(shards: list[Array]) -> Array:
-        copied_along = [set(mesh.axis_names) - set(jax.tree.leaves(tuple(spec))) for spec in specs]
-        first_copy = [sum(map(lax.axis_index, sorted(axes))) == 0 for axes in copied_along]
-        return jnp.where(jnp.array(first_copy), jnp.stack([*map(total, shards)]), 0)[None]
-
-    return jax.shard_map(on_device, mesh=mesh, in_specs=(specs,), out_specs=jax.P(mesh.axis_names), check_vma=False)(
-        arrays
-    )
-
-
-def _checksums(arrays: dict[str, Array]) -> dict[str, int]:
+@jax.jit
+def _sum_words(arrays: dict[str, Array]) -> dict[str, Array]:
     """The same on any mesh, since integers add in any order. Orbax does not notice changed bytes itself."""
-    totals = _sum_words(list(arrays.values()), tuple(array.sharding for array in arrays.values()))
-    rows = multihost_utils.process_allgather(totals, tiled=True)
-    return dict(zip(arrays, rows.sum(0, dtype=rows.dtype).tolist(), strict=True))
+    words = {name: lax.bitcast_convert_type(array, jnp.uint32) for name, array in arrays.items()}
+    return {name: (each ^ (each >> 15)).sum() for name, each in words.items()}
+
+
+def checksums(arrays: dict[str, Array]) -> dict[str, int]:
+    return {name: int(total) for name, total in jax.device_get(_sum_words(arrays)).items()}
 
 
 @functools.cache
@@ -89,7 +75,7 @@ def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored |
         path = folder.checkpoints / str(step)
         try:
             arrays, position = _read(path, wanted, hosts, whole=True)
-        except _Unreadable as error:
+        except _Damaged as error:
             faults[path] = str(error)
             continue
         notes = []
@@ -110,28 +96,30 @@ def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored |
     return None
 
 
-def read_weights(
-    folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: int | None = None
-) -> tuple[int, dict[str, Array]]:
-    """The step and `wanted` arrays of a checkpoint, by default the newest. A job may be training there meanwhile."""
-    while steps := [step] if step else folder.saved_steps():
-        path = folder.checkpoints / str(steps[-1])
-        try:
-            return steps[-1], _read(path, wanted, Hosts(), whole=False)[0]
-        except _Unreadable as error:
-            if steps[-1] in folder.saved_steps():
-                raise UserError(
-                    f"The checkpoint {path} cannot be read: {error}. Move it away to use the one before."
-                ) from None
-            if step:
-                raise UserError(
-                    f"A job has removed {path} meanwhile. Try again, or raise its checkpoint.keep."
-                ) from None
-    raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
+def read_weights(folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: Any) -> tuple[int, dict[str, Array]]:
+    """The step and `wanted` arrays of a checkpoint. A job may be training there meanwhile."""
+    try:
+        return step, _read(folder.checkpoints / str(step), wanted, Hosts(), whole=False)[0]
+    except _Damaged as error:
+        raise unreadable(folder, step, error) from None
 
 
-class _Unreadable(Exception):
+def unreadable(folder: RunFolder, step: int, error: Exception) -> UserError:
+    path = folder.checkpoints / str(step)
+    if step not in folder.saved_steps():
+        return UserError(f"A job has removed {path} meanwhile. Try again, or raise its checkpoint.keep.")
+    return UserError(f"The checkpoint {path} cannot be read: {reason(error)}. Move it away to use the one before.")
+
+
+class _Damaged(Exception):
     """Raised on all hosts alike."""
+
+
+def _is_damage(error: BaseException) -> bool:
+    """Whether it is about the contents. A store that fails to answer says nothing of them."""
+    cause = _root_cause(error)
+    about_contents = isinstance(cause, FileNotFoundError | ValueError | LookupError | TypeError)
+    return about_contents and not STORE_FAILED.search(str(cause))
 
 
 def _read(path: Path, wanted: dict[str, Any], hosts: Hosts, whole: bool) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -139,7 +127,7 @@ def _read(path: Path, wanted: dict[str, Any], hosts: Hosts, whole: bool) -> tupl
     _report_failures_once()
     handler, state, fault = ocp.PyTreeCheckpointHandler(), epath.Path(path / "state"), None
     try:
-        checksums, position = (json.loads((path / item / "metadata").read_bytes()) for item in ("checksums", "data"))
+        sums, position = (json.loads((path / item / "metadata").read_bytes()) for item in ("checksums", "data"))
         stored = handler.metadata(state).tree
         for name in sorted(wanted.keys() | (stored.keys() if whole else ())):
             was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
@@ -150,14 +138,19 @@ def _read(path: Path, wanted: dict[str, Any], hosts: Hosts, whole: bool) -> tupl
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-        fault = _reason(error)
+        fault = reason(error), _is_damage(error)
     if faults := hosts.gather(fault):
-        raise _Unreadable(faults[min(faults)])
-    for name, total in _checksums(arrays).items():
-        if total != checksums.get(name):
-            raise _Unreadable(f"{name} is damaged, as its checksum has changed")
-    if whole and checksums.get(POSITION, _position_sum(position)) != _position_sum(position):
-        raise _Unreadable("the data position is damaged, as its checksum has changed")
+        if failures := [why for why, is_damage in faults.values() if not is_damage]:
+            raise UserError(
+                f"The checkpoint {path} could not be read: {failures[0]}. Nothing was changed, so run the command "
+                "again. If it stays unreadable, move it away to use the one before."
+            )
+        raise _Damaged(faults[min(faults)][0])
+    for name, total in checksums(arrays).items():
+        if total != sums.get(name):
+            raise _Damaged(f"{name} is damaged, as its checksum has changed")
+    if whole and sums.get(POSITION, _position_sum(position)) != _position_sum(position):
+        raise _Damaged("the data position is damaged, as its checksum has changed")
     return arrays, position
 
 
@@ -188,7 +181,7 @@ class Checkpoints:
         items = ocp.args.Composite(
             state=ocp.args.PyTreeSave(arrays),
             data=ocp.args.JsonSave(position),
-            checksums=ocp.args.JsonSave(_checksums(arrays) | {POSITION: _position_sum(position)}),
+            checksums=ocp.args.JsonSave(checksums(arrays) | {POSITION: _position_sum(position)}),
         )
         with self._writing():
             self.manager.save(step, args=items, force=True)
@@ -210,14 +203,17 @@ class Checkpoints:
             raise
         except Exception as error:
             raise UserError(
-                f"A checkpoint could not be written to {self.folder.checkpoints}: {_reason(error)}. "
+                f"A checkpoint could not be written to {self.folder.checkpoints}: {reason(error)}. "
                 "The older ones are whole. Free some space, or mend the disk, and run the command again."
             ) from None
 
 
-def _reason(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
+def reason(error: BaseException) -> str:
+    error = _root_cause(error)
     # TensorStore's messages are a chain of quoted paths, then the cause, then its own source locations.
     words = re.sub(r'"[^"]*/[^"]*"|\[(source|tensorstore).*', "", str(error), flags=re.DOTALL).split()
     return " ".join(words)[:300].rstrip(".") or type(error).__name__

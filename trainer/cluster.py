@@ -76,6 +76,7 @@ def join(place: Address | str, timeout: float) -> Hosts:
     if local:
         gloo.listen_on(LOOPBACK, global_state.client)
     gloo.avoid_reduce_scatter()
+    gloo.name_programs_alike()
     return Hosts(global_state.client, global_state.process_id, global_state.num_processes)
 
 

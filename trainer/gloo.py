@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import jax
 from jax import Array, lax
 from jax._src import xla_bridge
 from jax._src.lax.parallel import reduce_scatter_p
@@ -20,6 +21,15 @@ def avoid_reduce_scatter() -> None:
         return lax.all_to_all(split, axis_name, at, at, axis_index_groups=groups, tiled=True).sum(at)
 
     mlir.register_lowering(reduce_scatter_p, mlir.lower_fun(exchange_and_sum, multiple_results=False), platform="cpu")
+
+
+def name_programs_alike() -> None:
+    """Newer JAX tags a program's messages by its fingerprint, so hosts whose fingerprints differ wait forever.
+
+    A fingerprint covers the Python call stack and its file paths, which differ between hosts.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)  # or a cached one could bring its own
 
 
 def listen_on(address: str, client: Any) -> None:

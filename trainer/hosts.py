@@ -1,6 +1,7 @@
 """What the processes of a job tell each other, through jax.distributed's key-value store and never the devices."""
 
 import json
+import math
 import socket
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +15,8 @@ class Hosts:
     def __init__(self, client: Any = None, index: int = 0, count: int = 1) -> None:
         self.client, self.index, self.count = client, index, count
         self.progress = 0  # how many of the points that every host passes this one has reached
-        self.training = False  # otherwise hosts may take any time over work that all are doing, such as compiling
+        self.training = False
+        self.patience = math.inf  # the seconds for work outside training that all are doing, such as compiling
         self._round = 0
         self._last_key: str | None = None
         self.names = self.gather(socket.gethostname())

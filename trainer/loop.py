@@ -87,7 +87,6 @@ class Run:
         self.data_ended = False
         self._read_error: Exception | None = None
         self._skipped_in_a_row = 0
-        self._has_validated = False
 
     def train(self, stop_at: int | None) -> Generator[Metrics, None, None]:
         """Yields each step's metrics. Closing it early, like any other orderly end, saves the last step."""
@@ -129,7 +128,7 @@ class Run:
             if validate or save or batch is None:
                 metrics, in_flight = self._fetch(in_flight), None
                 if validate and self.validation:
-                    metrics["eval_loss"] = self._validate()
+                    metrics["eval_loss"] = self.trainer.validation_loss(self.state, self._validation_batches())
                 self._record(metrics)  # before the save, so that a checkpoint never lacks its line
                 # While steps are being skipped, the older checkpoints may be the only good ones.
                 if batch is None or (save and not metrics["skipped"]):
@@ -156,12 +155,12 @@ class Run:
         self.data_ended = sum("empty" in each for each in told) == self.hosts.count
         return None if self.stop_signal or self.data_ended or any("error" in each for each in told) else batch
 
-    def _validate(self) -> float:
-        assert self.validation
-        self.hosts.training, self._has_validated = self._has_validated, True  # the first one compiles
-        loss = self.trainer.validation_loss(self.state, self.validation)
-        self.hosts.training = True
-        return loss
+    def _validation_batches(self) -> Iterator[Batch]:
+        self.hosts.training = False  # the first may compile
+        for batch in self.validation or ():
+            yield batch
+            self.hosts.progress += 1
+            self.hosts.training = True
 
     def _save(self, own_position: dict[str, Any]) -> None:
         position = {row: at for each in self.hosts.gather(own_position).values() for row, at in each.items()}

@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+import time
 from itertools import takewhile
 from typing import Any
 
@@ -17,24 +18,34 @@ class MetricsLog:
     """Opening it drops the steps after `resumed_step`, which are about to be trained again."""
 
     def __init__(self, folder: RunFolder, config: Config, resumed_step: int) -> None:
-        from tensorboardX import SummaryWriter
+        from tensorboardX.event_file_writer import EventsWriter
 
         self.wandb = _start_wandb(folder, config) if config.run.wandb_project else None
         self.file = folder.metrics.open("a+b")
         self.file.seek(0)
         self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, self.file))))
         self.file.seek(0, 2)
-        self.tensorboard = SummaryWriter(str(folder.tensorboard), purge_step=resumed_step + 1, flush_secs=10)
+        folder.tensorboard.mkdir(exist_ok=True)
+        # SummaryWriter's thread dies on a full disk, and training would then wait for it forever.
+        self.tensorboard = EventsWriter(str(folder.tensorboard / "events"))
+        self._event(resumed_step + 1, file_version="brain.Event:2")
+        self._event(resumed_step + 1, session_log={"status": "START"})  # TensorBoard drops the steps from here on
 
     def write(self, metrics: Metrics) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self.file.write(json.dumps(finite).encode() + b"\n")
         self.file.flush()
-        for name, value in finite.items():
-            if name != "step" and value is not None:
-                self.tensorboard.add_scalar(name, value, metrics["step"])
+        known = {name: value for name, value in finite.items() if value is not None}
+        scalars = [{"tag": name, "simple_value": float(value)} for name, value in known.items() if name != "step"]
+        self._event(metrics["step"], summary={"value": scalars})
         if self.wandb:
-            self.wandb.log({name: value for name, value in finite.items() if value is not None})
+            self.wandb.log(known)
+
+    def _event(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self.tensorboard.write_event(Event(wall_time=time.time(), step=step, **content))
+        self.tensorboard.flush()
 
     def close(self) -> None:
         self.file.close()

@@ -100,7 +100,7 @@ class Trainer:
     def compile_step(self) -> jax.stages.Compiled:
         return self.trace_step().lower().compile(compiler_options(self.compute))
 
-    def validation_loss(self, state: TrainState, batches: Sequence[Batch]) -> float:
+    def validation_loss(self, state: TrainState, batches: Iterable[Batch]) -> float:
         *_, (loss, tokens) = self.running_loss(state.params, state.router, batches)
         return loss / tokens
 

@@ -18,6 +18,8 @@ from llmtrain.trainer.hosts import Hosts
 HOST_LOST = 5  # the exit code
 BEAT_SECONDS = 1.0
 SILENT_BEATS = 60
+JUDGES = 2  # host 0 may be the one that hangs
+SLOW_WORK_TIMEOUTS = 6
 BEATS, FAILURES = "llmtrain/beat/", "llmtrain/failure/"
 
 
@@ -66,7 +68,7 @@ class Watchdog:
                 hosts.post(BEATS, [beat, hosts.progress, hosts.training])
                 for message, code in hosts.read(FAILURES).values():
                     self._end(message, code, tell=False)
-                if hosts.is_first and (verdict := judge.verdict(hosts.read(BEATS))):
+                if hosts.index < JUDGES and (verdict := judge.verdict(hosts.read(BEATS))):
                     self._end(verdict, HOST_LOST)
                 self._unanswered = 0
             if self._closed.wait(BEAT_SECONDS):
@@ -87,6 +89,7 @@ class Judge:
         self.last: dict[int, list[int]] = {}
         self.silent: Counter[int] = Counter()
         self.stalled = 0
+        self.state: tuple[int, bool] | None = None
 
     def verdict(self, beats: dict[int, list[int]]) -> str | None:
         name, everyone = self.hosts.name, range(self.hosts.count)
@@ -101,8 +104,10 @@ class Judge:
         least = min(progress for _, progress, _ in now.values())
         behind = [host for host in everyone if now[host][1] == least]
         waiting = len(behind) < len(everyone) or all(training for *_, training in now.values())
-        self.stalled = self.stalled + 1 if waiting and any(last[host][1] == least for host in last) else 0
-        if self.stalled <= self.timeout + 1:  # a silent host, which stalls the rest, is named first
+        limit = self.timeout if waiting else self.hosts.patience
+        state = least, waiting
+        self.stalled, self.state = self.stalled + 1 if state == self.state else 0, state
+        if self.stalled <= limit + 1:  # a silent host, which stalls the rest, is named first
             return None
         who = f"{name(behind)} made no" if len(behind) < len(everyone) or len(everyone) == 1 else "No host made"
-        return f"{who} progress for {self.timeout:g} seconds. If that is no fault, raise run.timeout."
+        return f"{who} progress for {limit:g} seconds. If that is no fault, raise run.timeout."

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from llmtrain.presets.errors import UserError
-from llmtrain.trainer.checkpoints import _checksums, _reason
+from llmtrain.trainer.checkpoints import checksums, unreadable
 from llmtrain.trainer.run_folder import RunFolder
 
 
@@ -32,14 +31,10 @@ def read_blocks(
         for start in product(*(range(0, shape[axis], size[axis]) for axis in range(leading))):
             index = tuple(slice(at, min(at + size[axis], shape[axis])) for axis, at in enumerate(start))
             block: Any = stored[index].read().result()
-            total += _checksums({name: block})[name]
+            total += checksums({name: block})[name]
             yield start, block
             del block
         if total % 2**32 != expected:
             raise ValueError(f"{name} is damaged, as its checksum has changed")
     except (OSError, ValueError) as error:
-        if step not in folder.saved_steps():
-            raise UserError(f"A job has removed {path} meanwhile. Try again, or raise its checkpoint.keep.") from None
-        raise UserError(
-            f"The checkpoint {path} cannot be read: {_reason(error)}. Move it away to use the one before."
-        ) from None
+        raise unreadable(folder, step, error) from None

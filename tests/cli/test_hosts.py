@@ -247,3 +247,18 @@ np.testing.assert_array_equal(program(x), x.sum(0, keepdims=True))
 
 def test_cpu_hosts_sum_and_scatter_without_gloos_faulty_collective():
     subprocess.run([sys.executable, "-c", SUM_AND_SCATTER, f"127.0.0.1:{free_port()}"], check=True)
+
+
+FINGERPRINTS = """
+import sys, jax
+from llmtrain.trainer import cluster
+cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
+here = jax.jit(lambda x: x * 2).lower(1.0)
+there = (lambda: jax.jit(lambda x: x * 2).lower(1.0))()
+assert here.as_text(debug_info=True) == there.as_text(debug_info=True)
+assert len({each.compile().runtime_executable().fingerprint for each in (here, there)}) == 1
+"""
+
+
+def test_a_program_is_the_same_whatever_code_a_host_calls_it_from():
+    subprocess.run([sys.executable, "-c", FINGERPRINTS, f"127.0.0.1:{free_port()}"], check=True)

@@ -51,14 +51,16 @@ def test_a_wrong_address_is_refused(flags):
 
 def first_verdict(beat_of, timeout=100):
     """The second of the first verdict on three hosts, and its text."""
-    judge = Judge(SimpleNamespace(count=3, name=lambda hosts: f"Host {list(hosts)}"), timeout)
+    judge = Judge(SimpleNamespace(count=3, patience=300, name=lambda hosts: f"Host {list(hosts)}"), timeout)
     verdicts = ((now, judge.verdict({host: beat_of(host, now) for host in range(3)})) for now in range(400))
     return next(((now, verdict[:30]) for now, verdict in verdicts if verdict), None)
 
 
 def test_the_watchdog_names_the_host_at_fault_and_leaves_slow_work_alone():
     assert first_verdict(lambda host, now: [now, now // 90, True]) is None  # slow steps
-    assert first_verdict(lambda host, now: [now, 4, False]) is None  # a long compile
+    assert first_verdict(lambda host, now: [now, now // 290, False]) is None  # long compiles
+    assert first_verdict(lambda host, now: [now, 4 + (now > 250 + 50 * host), False]) is None  # one is done sooner
+    assert first_verdict(lambda host, now: [now, 4, False]) == (302, "No host made progress for 300 ")
     assert first_verdict(lambda host, now: [now, 4, True]) == (102, "No host made progress for 100 ")
     assert first_verdict(lambda host, now: [now, 4 + (host != 2), True]) == (102, "Host [2] made no progress for ")
     for training, limit in ((True, 60), (False, 100)):

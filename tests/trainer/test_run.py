@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import sys
 from contextlib import closing
@@ -8,12 +9,13 @@ from unittest.mock import MagicMock
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from helpers import arguments, plan_for, sizes, trainer_for, write_jsonl
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
-from llmtrain.trainer.checkpoints import Checkpoints, _checksums, by_name, read_weights, restore
+from llmtrain.trainer.checkpoints import Checkpoints, by_name, checksums, read_weights, restore
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
@@ -135,13 +137,45 @@ def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics
     assert RunFolder("run").saved_steps() == [1, 2, 3, 4] and len(read_metrics("run")) == 4
 
 
+@pytest.mark.parametrize("part", ["data/metadata", "state/manifest.ocdbt", "state/ocdbt.process_0/d/*"])
+def test_a_store_that_fails_to_answer_costs_no_checkpoint(part):
+    trainer, folder = trainer_for("llama"), RunFolder("saved")
+    state = jax.tree.map(lambda x: jax.device_put(np.ones(x.shape, x.dtype), x.sharding), trainer.abstract_state)
+    with closing(Checkpoints(folder, keep=2)) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, state, {"0": [step]})
+    file = max((folder.checkpoints / "2").glob(part), key=lambda path: path.stat().st_size)
+    content = file.read_bytes()
+    file.unlink()
+    file.symlink_to(file)  # an error that the superuser gets too
+    with pytest.raises(UserError, match="Nothing was changed"):
+        restore(folder, trainer.abstract_state, Hosts())
+    assert folder.saved_steps() == [1, 2]
+
+    file.unlink()
+    file.write_bytes(content[: len(content) // 2])
+    assert restore(folder, trainer.abstract_state, Hosts()).position == {"0": [1]}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_tensorboard_ends_the_run_and_does_not_hang_it():
+    with pytest.raises(OSError, match="No space"), opened() as run, Path("/dev/full").open("wb") as full:
+        (events,) = [
+            file
+            for file in psutil.Process().open_files()
+            if Path(file.path).parent == Path("run/tensorboard").resolve()
+        ]
+        os.dup2(full.fileno(), events.fd)
+        list(run.train(None))
+
+
 def test_checksums_are_as_documented_on_any_mesh():
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:8], (2, 2, 2)), tuple("abc"))
     values = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
     specs = [jax.P(), jax.P(None, "b"), jax.P(("c", "a")), jax.P("b", ("a", "c"))]
     words = values.view(np.uint32)
     for placements in ([jax.NamedSharding(mesh, spec) for spec in specs], jax.devices()[:1]):
-        totals = _checksums({str(place): jax.device_put(values, place) for place in placements})
+        totals = checksums({str(place): jax.device_put(values, place) for place in placements})
         assert set(totals.values()) == {int((words ^ (words >> 15)).sum(dtype=np.uint32))}
 
 
@@ -211,13 +245,13 @@ def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
     wanted = by_name(trainer_for("llama", devices=4).stored_state)
     wanted = {name: like for name, like in wanted.items() if name.startswith("params.")}
     with opened():
-        step, arrays = read_weights(RunFolder("run"), wanted)
+        step, arrays = read_weights(RunFolder("run"), wanted, 1)
     assert step == 1 and arrays.keys() == wanted.keys()
     for name, array in arrays.items():
         assert array.sharding == wanted[name].sharding
         np.testing.assert_array_equal(array, by_name(run.state)[name])
     with pytest.raises(UserError, match="absent there"):
-        read_weights(RunFolder("run"), {"params.other": wanted["params.embedding"]})
+        read_weights(RunFolder("run"), {"params.other": wanted["params.embedding"]}, 1)
 
 
 def test_a_full_disk_keeps_the_older_checkpoint_and_the_run_goes_on_later(monkeypatch):
