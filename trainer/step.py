@@ -135,7 +135,7 @@ class Trainer:
         return make_optimizer(self.config.optimizer, self.params, self.compute, rate)
 
     def _new_state(self) -> TrainState:
-        key = jax.random.key(self.config.run.seed)
+        key = jax.random.key(self.config.run.seed, impl="threefry4x32")  # the default compiles to a slow loop on CPUs
         params, router = (
             {name: initial_value(name, variable, key) for name, variable in named_variables(self.model, kind).items()}
             for kind in (nnx.Param, RouterBias)
