@@ -2,7 +2,7 @@
 
     python benchmarks/planner_memory.py [NUMBER]...
 
-prints the table of docs/planning.md, or only the numbered rows, and fails if a figure is more than 15% off or a
+prints the tables of docs/planning.md, or only the numbered rows, and fails if a figure is more than 15% off or a
 first choice does not fit.
 """
 
@@ -48,7 +48,20 @@ llama3-70b h100:32 seq_len=4096 batch_size=256
 llama3.1-8b h100:16 seq_len=65536 batch_size=4
 llama3-8b h100:8 seq_len=8192 batch_size=64
 """
-JOBS = [(line, text is PLANNED) for text in (GIVEN, PLANNED) for line in text.strip().splitlines()]
+# The model was not worked out on these. Move a job above if it leads to a change.
+NEW_GIVEN = """
+qwen3-30b-a3b h100:128 seq_len=32768 batch_size=16 stage=8 context=8 tensor_sequence=2
+mixtral-8x7b h100:32 seq_len=4096 batch_size=32 expert=4 tensor=2
+"""
+NEW_PLANNED = """
+qwen3-30b-a3b h100:64 seq_len=8192 batch_size=256
+mixtral-8x7b+ep-as-cp h200:16 seq_len=16384 batch_size=16
+qwen3-235b-a22b+ds3-large-pp b200:128 seq_len=4096 batch_size=512
+qwen3-8b a100:16 seq_len=32768 batch_size=8
+llama2-70b+2d-fsdp h200:64 seq_len=4096 batch_size=128
+"""
+LISTS = {GIVEN: False, PLANNED: True, NEW_GIVEN: False, NEW_PLANNED: True}
+JOBS = [(line, planned) for text, planned in LISTS.items() for line in text.strip().splitlines()]
 
 
 def overrides_from(words: list[str]) -> list[str]:
@@ -62,7 +75,7 @@ def compare(line: str, planned: bool) -> bool:
     planner = Planner(resolve_config(presets, overrides), topology)
     if planned:
         overrides += planner.overrides(planner.rank(1)[0])
-    plan = plan_without_data(resolve_config(presets, overrides), topology.devices)
+    plan = plan_without_data(resolve_config(presets, overrides), topology.devices, topology.hosts)
     report, estimate = check_compile(plan.config, topology), planner.estimate(plan).peak_bytes
     if report.backend != "gpu" or not report.peak_bytes_per_device:
         sys.exit(f"{line}: {report.error or 'the cuda extra is not installed'}")

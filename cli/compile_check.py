@@ -57,9 +57,9 @@ def compile_check(
     if chosen := fitting_sizes(console, config, presets, overrides, known):
         config = resolve_config(presets, overrides + chosen)
     if dry_run:
-        return print_config(console, show_plan(console, presets, overrides + chosen, topology.devices))
+        return print_config(console, show_plan(console, presets, overrides + chosen, topology.devices, topology.hosts))
 
-    plan = plan_without_data(config, topology.devices)
+    plan = plan_without_data(config, topology.devices, topology.hosts)
     print_mesh(console, plan, str(topology))
     for note in plan.notes:
         say(console, note, "yellow")

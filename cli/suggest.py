@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 from rich import filesize
 from rich.console import Console
 
-from llmtrain.cli.output import make_table, printable, say
+from llmtrain.cli.output import MEMORY_ADVICE, make_table, printable, say
+from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import load_preset, shipped_presets
-from llmtrain.presets.resolve import flatten
-from llmtrain.presets.resolve import parse_override as parse_override
+from llmtrain.presets.resolve import flatten, parse_override
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from llmtrain.trainer.estimate.planner import Candidate, Planner
@@ -97,7 +98,11 @@ def memory_advice(config: Config, plan: Plan, topology: Topology, peak_bytes: in
     for job, pinned in (same_mesh, (same_batch, set())):
         planner = Planner(job, topology, pinned)
         planner.limit *= min(1, planner.estimate(plan).peak_bytes / (peak_bytes or topology.chip.capacity))
-        if planner.fits(best := planner.rank(1)[0]):
+        try:
+            best = planner.rank(1)[0]
+        except UserError:  # which must not hide that the job does not fit
+            return MEMORY_ADVICE
+        if planner.fits(best):
             estimate = filesize.decimal(best.peak_bytes)
             return f"These settings should, at about {estimate}: {' '.join(planner.overrides(best))}"
     return nothing_fits(best.peak_bytes, topology)
@@ -112,6 +117,9 @@ def fitting_sizes(
     pinned = given_keys(presets, overrides)
     if any(key.partition(".")[0] == "parallelism" for key in pinned):
         return []
+    if kept := _sizes_of_the_run(config, pinned, topology.devices):
+        say(console, f"No sizes were given, so the run keeps its own: {' '.join(kept)}", "yellow")
+        return kept
 
     from llmtrain.trainer.estimate.planner import Planner
 
@@ -126,3 +134,20 @@ def fitting_sizes(
         "yellow",
     )
     return chosen
+
+
+def _sizes_of_the_run(config: Config, pinned: set[str], devices: int) -> list[str]:
+    """A resumed run inherits the planner's train.remat and train.grad_accum, so asking again may give another mesh."""
+    if not config.run.dir or not (record := (folder := RunFolder(config.run.dir)).read_record()):
+        return []
+    stored = record.config
+    sizes, slices = stored["parallelism"], config.dcn_parallelism or stored["dcn_parallelism"]
+    fills = math.prod([*sizes.values(), *slices.values()]) == devices  # never with the -1 of a preset's own sizes
+    if not (fills and tuple(stored["mesh_axes"]) == config.mesh_axes and folder.has_trained()):
+        return []
+    sections = {
+        "parallelism": dict.fromkeys(config.parallelism, 1) | sizes,
+        "dcn_parallelism": slices,
+        "pipeline": stored["pipeline"],
+    }
+    return [f"{key}={value}" for key, value in flatten(sections) if isinstance(value, int) and key not in pinned]

@@ -54,6 +54,13 @@ class Topology:
         """The fewest nodes, or TPU slices, that hold it."""
         return -(-self.devices // self.chip.node)
 
+    @property
+    def hosts(self) -> int:
+        """The fewest processes of a job on it: one for each GPU node, or for four TPU chips beyond a single board."""
+        if self.name not in chips() or self.devices <= 8:
+            return 1
+        return self.devices // math.gcd(self.devices, 4 if self.chip.torus else self.chip.node)
+
     def check_slices(self, slices: int) -> None:
         """`slices` is the product of dcn_parallelism."""
         if self.chip.torus:

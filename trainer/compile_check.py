@@ -61,6 +61,10 @@ def read_resharding(log: str) -> list[dict[str, str]]:
     return list({str(each): each for each in map(describe, RESHARDING.findall(log))}.values())
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
 def _last_words(log: str) -> str:
     fatal = re.search(r"^F\d{4} .*?\] (.*)", log, re.MULTILINE)
     return fatal[1] if fatal else "the compiler's process was killed, perhaps because this machine ran out of memory."
@@ -69,7 +73,12 @@ def _last_words(log: str) -> str:
 def _compile(config: Config, topology: Topology, attached: bool) -> CompileReport:
     from llmtrain.trainer.compile_report import compile_and_report
 
-    return compile_and_report(config, topology, attached)
+    try:
+        return compile_and_report(config, topology, attached)
+    except UserError:
+        raise
+    except Exception as error:  # as from a plugin that cannot load, or describe these devices
+        return CompileReport(str(topology), "unknown", ok=False, error=first_line(error))
 
 
 def _attached_devices(wanted: int) -> tuple[int, str]:

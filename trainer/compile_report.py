@@ -15,9 +15,9 @@ from llmtrain.presets.hardware import Topology
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.absent_devices import EXTRAS, describe_devices, has_compiler
 from llmtrain.trainer.backend import make_compute
-from llmtrain.trainer.compile_check import CompileReport
+from llmtrain.trainer.compile_check import CompileReport, first_line
 from llmtrain.trainer.cost import active_parameters, flops_per_token
-from llmtrain.trainer.devices import MAX_SIMULATED_DEVICES, simulate_devices
+from llmtrain.trainer.devices import MAX_SIMULATED_DEVICES, local_devices, simulate_devices
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.estimate.memory import estimate_memory
 from llmtrain.trainer.estimate.shares import divide_job
@@ -32,7 +32,9 @@ SHOWN_REPLICATED = 5
 def compile_and_report(config: Config, topology: Topology, attached: bool) -> CompileReport:
     """Starts JAX's devices, so it needs a fresh process."""
     started, plan = time.perf_counter(), plan_without_data(config, topology.devices)
-    trainer = Trainer(plan, jax.devices() if attached else _stand_ins(plan, topology))
+    if attached:
+        local_devices(1)  # takes the share of their memory that train does
+    trainer = Trainer(plan, None if attached else _stand_ins(plan, topology))
     backend = trainer.device.platform
     target = backend if attached or topology.name == "cpu" else topology.chip.platform
     report = _counted(trainer, topology, _capacity(trainer, topology, attached))
@@ -44,7 +46,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
     except UserError:
         raise
     except Exception as error:  # tracing, lowering and compiling each raise their own kinds
-        message = str(error).partition("\n")[0] or type(error).__name__
+        message = first_line(error)
         if backend == "tpu" and "RESOURCE_EXHAUSTED" in message and "hbm" in message:
             return replace(report, ok=True, fits=False, error=message)  # libtpu refuses a program that is too large
         return replace(report, error=message)

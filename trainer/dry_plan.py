@@ -4,7 +4,8 @@ from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
 from llmtrain.trainer.plan import Plan, make_plan
 
 
-def plan_without_data(config: Config, devices: int) -> Plan:
+def plan_without_data(config: Config, devices: int, hosts: int = 1) -> Plan:
     """The step depends on the data only through the vocabulary, so the tokenizer is read only if it decides that."""
     tokenizer = "bytes" if config.model.vocab_size else config.data.tokenizer
-    return make_plan(config.model_copy(update={"data": DataConfig(path=SYNTHETIC, tokenizer=tokenizer)}), devices)
+    data = DataConfig(path=SYNTHETIC, tokenizer=tokenizer)
+    return make_plan(config.model_copy(update={"data": data}), devices, hosts)

@@ -1,4 +1,6 @@
 import json
+import math
+import os
 from pathlib import Path
 
 import pytest
@@ -7,11 +9,16 @@ from typer.testing import CliRunner
 
 from llmtrain.cli import compile_check as command
 from llmtrain.cli.app import app
+from llmtrain.cli.options import show_plan
+from llmtrain.cli.output import MEMORY_ADVICE, make_console
+from llmtrain.cli.suggest import memory_advice
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import absent_devices, compile_check, devices
 from llmtrain.trainer.absent_devices import has_compiler
 from llmtrain.trainer.dry_plan import plan_without_data
+from llmtrain.trainer.plan import resolve_config
+from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
 DEEPSEEK = ["--preset", "ds3-large-pp", "--preset", "deepseek3-671b", "--topology", "h100:2048", "train.seq_len=4096"]
@@ -136,6 +143,51 @@ def test_a_presets_sizes_give_way_only_if_they_are_too_small_and_the_user_gave_n
         assert (mesh["stage"], mesh["expert"]) == (2, 2)
 
 
+def test_a_resumed_run_keeps_the_mesh_that_the_planner_chose(monkeypatch):
+    monkeypatch.setattr(devices, "local_devices", lambda wanted: (64, "NVIDIA H100 80GB HBM3"))
+    presets, job = ["2d-fsdp", "llama3-70b"], ["run.dir=run", "data.path=synthetic", "train.seq_len=8192"]
+
+    def plan():
+        return show_plan(make_console(), presets, job, None)
+
+    first, folder = plan(), RunFolder("run")
+    assert (first.config.train.remat, dict(first.layout.mesh)["fsdp_transpose"]) == ("full", 1)
+    folder.path.mkdir()
+    folder.write_record(first.record())
+    folder.metrics.write_text("{}\n")
+    assert plan().config == first.config
+
+
+def test_a_batch_that_the_clusters_hosts_would_refuse_is_bad_config():
+    job = "--preset llama3-8b --topology h100:64 parallelism.context=16 train.seq_len=65536 train.batch_size=4"
+    for command_line in (f"compile-check {job}", f"shard-plan --suggest {job}"):
+        assert "not a multiple of 8 (the hosts)" in invoke(*command_line.split(), code=2).stderr
+
+
+def test_devices_that_cannot_start_are_a_failed_compile_and_get_trains_share_of_memory(monkeypatch):
+    def refuse():
+        raise RuntimeError(f"No plugin for {os.environ['XLA_CLIENT_MEM_FRACTION']} of a GPU\nand a long trace")
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(devices.jax, "devices", refuse)
+    report = compile_check._compile(resolve_config([], []), Topology("h100", 1), attached=True)
+    assert (report.ok, report.error) == (False, "No plugin for 0.9 of a GPU")
+
+
+@pytest.mark.parametrize(
+    ("preset", "published"),
+    [("deepseek3-671b", 671_026_404_352), ("llama3-70b", 70_553_706_496), ("qwen3-30b-a3b", 30_532_122_624)],
+)
+def test_parameter_counts_are_those_of_the_released_models(preset, published):
+    params = Trainer(plan_without_data(resolve_config([preset], []), 1)).params
+    assert sum(math.prod(param.shape) for param in params.values()) == published
+
+
+def test_a_job_beyond_the_planner_still_gets_advice():
+    config = resolve_config([], ["model.layers=99999"])
+    assert memory_advice(config, plan_without_data(config, 8), Topology("h100", 8), 10**12) == MEMORY_ADVICE
+
+
 def test_suggestions_keep_what_the_user_gave():
     job = "--preset llama3-70b --topology h100:256 parallelism.tensor=4 train.remat=full train.seq_len=4096"
     result = invoke("shard-plan", "--suggest", "--json", *job.split())
@@ -151,6 +203,7 @@ def test_suggest_says_when_it_has_no_answer():
             message
             in invoke("shard-plan", "--suggest", "--topology=h100:8", f"parallelism.tensor={size}", code=2).stderr
         )
+    assert "1024 layers" in invoke("shard-plan", "--suggest", "--topology=h100:8", "model.layers=99999", code=2).stderr
     assert "disagree" in invoke("shard-plan", "--topology", "h100:8", "--devices", "4", code=2).stderr
     assert (
         "more devices" in invoke("shard-plan", "--suggest", "--preset=llama3-70b", "--topology=h100:8", code=4).stderr

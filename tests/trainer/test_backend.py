@@ -63,13 +63,14 @@ with jax.sharding.use_abstract_mesh(trainer.compute.mesh.abstract_mesh):
 @pytest.mark.skipif(not has_compiler("gpu"), reason="needs the cuda extra")
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
 def test_compiled_for_an_h100_a_step_holds_the_fused_kernels_and_no_dense_expert_product(family):
-    experts = ["model.moe.experts=28", "model.moe.width=160"] * (family == "deepseek")
+    # Sizes unlike any other, which a shared expert would have too.
+    experts = ["model.moe.experts=28", "model.moe.width=352", "model.moe.shared_experts=0"] * (family == "deepseek")
     command = [sys.executable, "-c", COMPILE_FOR_AN_H100, *arguments(family, *experts)]
     program = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert [name for name in KERNELS["cuda"][: 4 if experts else 3] if name not in program] == []
     products = re.findall(r"\[([\d,]+)\]\S* dot\(|\[([\d,]+)\].*__cublas", program)
     widths = {int(size) for shapes in products for size in "".join(shapes).split(",")}
-    assert widths and not widths & {320, 28 * 160, 28 * 320}
+    assert widths and not widths & {704, 28 * 352, 28 * 704}
 
 
 def faulty_attention(right):

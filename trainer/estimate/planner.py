@@ -29,7 +29,7 @@ from llmtrain.trainer.tensors import describe_activations, describe_weights
 
 MARGIN = 0.9  # of a device's capacity; the rest is for the memory model's error
 BEAM = 12
-MOST_MESHES = 1200
+MOST_MESHES, MOST_LAYERS = 1200, 1024
 AXIS_PENALTY = 0.0005  # of layouts that are about as fast, the one with fewer and earlier axes is the safer bet
 
 Sizes = tuple[int, ...]
@@ -89,6 +89,9 @@ class Planner:
 
         The search starts from every mesh of one or two axes, and moves prime factors between the axes of the best.
         """
+        if self.config.model.layers > MOST_LAYERS:
+            raise UserError(f"The planner takes models of up to {MOST_LAYERS} layers. Set parallelism yourself.")
+        fit_batch(_changed(self.config, {}, grad_accum=1), self.alone.layout, self.topology.hosts)
         rest = dict.fromkeys(self.axes[:1], -1)
         layout = resolve_layout(_changed(self.config, {"parallelism": self.fixed | rest}), self.topology.devices)
         spare = layout.devices // math.prod([*self.fixed.values(), *layout.slices])
@@ -109,9 +112,8 @@ class Planner:
             if not (each := found[sizes]) or len(ranked) == count:
                 break
             twins = (other.step_seconds for theirs, other in ranked.items() if sorted(theirs) == sorted(sizes))
-            if not any(math.isclose(each.step_seconds, twin, rel_tol=0.01) for twin in twins) and self._is_allowed(
-                each
-            ):
+            is_twin = any(math.isclose(each.step_seconds, twin, rel_tol=0.01) for twin in twins)
+            if not is_twin and self._is_allowed(each):
                 ranked[sizes] = each
         if not ranked:
             raise UserError(f"No mesh of {self.topology.devices} devices suits this job. For one: {self.refusal}")
@@ -216,7 +218,7 @@ def _divisors(number: int) -> list[int]:
 def _seeds(devices: int, axes: int) -> Iterator[Sizes]:
     if axes < 2:
         yield (devices,) * axes
-    for size in _divisors(devices):
+    for size in reversed(_divisors(devices)):  # the plainest first, in case there are too many to try
         for first, second in itertools.combinations(range(axes), 2):
             yield tuple({first: size, second: devices // size}.get(axis, 1) for axis in range(axes))
 
