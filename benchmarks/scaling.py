@@ -1,0 +1,57 @@
+"""How the step's memory grows with the length of a sequence, and its time with the number of experts."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import optax
+from timing import llmtrain_json, time_llmtrain
+
+from llmtrain.trainer.optimizer import make_optimizer
+from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.step import Trainer
+
+WORKLOADS = Path(__file__).with_name("workloads")
+LENGTHS = (4096, 8192, 16384, 32768)
+
+
+def temporary_bytes(workload: str, length: int) -> int:
+    job = "--preset", WORKLOADS / f"{workload}.yml", "train.batch_size=1", f"train.seq_len={length}"
+    return llmtrain_json("compile-check", *job, "--topology", "cpu:1")["results"][0]["memory"]["temporaries"]
+
+
+def update_seconds(experts: int) -> float:
+    """Clipping and AdamW alone, in place."""
+    trainer = Trainer(make_plan(resolve_config([str(WORKLOADS / "moe.yml")], [f"model.moe.experts={experts}"]), 1))
+    optimizer = make_optimizer(trainer.config.optimizer, trainer.params, trainer.compute, 1e-3)
+    _, params, _, moments = trainer.new_state()
+    grads, seconds = optax.tree.scale(0.5, params), []
+    weights_of = jax.jit(lambda p, m, g: optax.apply_updates(p, optimizer.update(g, m, p)[0]), donate_argnums=0)
+    moments_of = jax.jit(lambda m, p, g: optimizer.update(g, m, p)[1], donate_argnums=0)
+    for _ in range(8):
+        started = time.perf_counter()
+        params = weights_of(params, moments, grads)
+        moments = jax.block_until_ready(moments_of(moments, params, grads))
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[2:])
+
+
+def main() -> None:
+    for workload in ("dense", "moe"):
+        sizes = (f"{temporary_bytes(workload, length) / 1e9:.2f} GB at {length}" for length in LENGTHS)
+        print(f"Temporaries of {workload}, for one sequence:", ", ".join(sizes), flush=True)
+    steps: dict[int, list[float]] = {32: [], 128: []}
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, experts in enumerate([*steps] * 3):
+            job = ["--preset", WORKLOADS / "moe.yml", f"model.moe.experts={experts}", "--devices", "1"]
+            steps[experts].append(time_llmtrain(job, Path(scratch, str(number)), Path(scratch))["step_seconds"])
+    for experts, seconds in steps.items():
+        print(
+            f"{experts} experts: a step {statistics.median(seconds):.3f} s, the update {update_seconds(experts):.3f} s"
+        )
+
+
+if __name__ == "__main__":
+    main()
