@@ -12,7 +12,7 @@ from jax import Array, lax
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.remat import rematerialize
 from llmtrain.models.schedule import EMPTY, Schedule
-from llmtrain.models.sharding import RESIDUAL, into_microbatches
+from llmtrain.models.sharding import HEADS, RESIDUAL, into_microbatches
 from llmtrain.presets.layout import Layout
 from llmtrain.presets.rules import BATCHES, LOGICAL_AXES, MeshAxes
 
@@ -71,7 +71,7 @@ def run_pipeline(
         return compute.sum_over(out, stages), jax.tree.map(by_slot, stats)
 
     staged = (weights, (stages,)), (jnp.arange(schedule.stages), (stages,))
-    whole = compute.shard(x, RESIDUAL), positions, real
+    whole = compute.shard(x, RESIDUAL), positions, compute.shard(real, HEADS[:2])
     out, stats = compute.on_shards(run_stage, [(replicas,), ()], *staged, (whole, (replicas,)), axes=stages + replicas)
     return compute.shard(out, RESIDUAL), stats
 
