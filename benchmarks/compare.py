@@ -17,9 +17,12 @@ from pathlib import Path
 import peers
 import report
 import yaml
-from timing import llmtrain_json, time_llmtrain, time_peer
+from timing import temporary_bytes, time_llmtrain, time_peer
 
 HERE = Path(__file__).resolve().parent
+
+HUGE_PAGES = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]  # which `llmtrain train` gives itself
+PLAIN = "PyTorch, usual setup"
 
 DENSE = {"MaxText": "remat_policy=minimal_with_context", "PyTorch": "--compile model --narrow-copy"}
 UNROLLED = "remat_policy=none scan_layers=false"
@@ -28,8 +31,8 @@ PIPELINE = "custom_mesh_and_rule=pipeline-large-moe num_layers_per_pipeline_stag
 
 # For each workload, each peer's fastest settings.
 CPU = {
-    "dense": DENSE,
-    "moe": MOE | {report.DROPPING: f"{UNROLLED} capacity_factor=1.25"},
+    "dense": DENSE | {PLAIN: "--compile model"},
+    "moe": MOE | {"MaxText, dropping tokens": f"{UNROLLED} capacity_factor=1.25", PLAIN: ""},
     "pipeline": {"MaxText": f"{PIPELINE} capacity_factor=-1"},
     "long-context": DENSE,
     "large-vocabulary": DENSE,
@@ -40,7 +43,7 @@ GPU = {
     "gpu-moe": {
         "PyTorch": "--compile layers --narrow-copy",
         "PyTorch, not compiled": "--narrow-copy",
-        "PyTorch, autocast": "",
+        PLAIN: "",
     },
 }
 
@@ -60,8 +63,7 @@ def one_round(name: str, settings: dict[str, str], scratch: Path) -> dict[str, d
     ours = time_llmtrain(job, scratch / "cold", cache)
     if name in CPU:
         ours["warm_first_step_seconds"] = time_llmtrain(job, scratch / "warm", cache, True)["first_step_seconds"]
-        (checked,) = llmtrain_json("compile-check", "--preset", preset, "--topology", f"cpu:{devices}")["results"]
-        ours["temporary_bytes"] = checked["memory"]["temporaries"]
+        ours["temporary_bytes"] = temporary_bytes(preset, devices)
     results = {"llmtrain": ours}
     for peer, options in settings.items():
         (folder := scratch / str(len(results))).mkdir()
@@ -69,7 +71,7 @@ def one_round(name: str, settings: dict[str, str], scratch: Path) -> dict[str, d
             command = peers.maxtext(workload, options, devices, folder)
         else:
             command = peers.pytorch(workload, options, Path(sys.executable) if name in GPU else None)
-        results[peer] = time_peer(command, folder)
+        results[peer] = time_peer(command if peer == PLAIN else [*HUGE_PAGES, *command], folder)
     for result in results.values():
         tokens = workload["train"]["batch_size"] * workload["train"]["seq_len"]
         result["tokens_per_second"] = tokens / result.pop("step_seconds")

@@ -4,8 +4,6 @@ import re
 from pathlib import Path
 from statistics import median
 
-DROPPING = "MaxText, dropping tokens"
-
 Rounds = list[dict[str, dict]]
 
 

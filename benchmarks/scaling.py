@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import optax
-from timing import llmtrain_json, time_llmtrain
+from timing import temporary_bytes, time_llmtrain
 
 from llmtrain.trainer.optimizer import make_optimizer
 from llmtrain.trainer.plan import make_plan, resolve_config
@@ -15,11 +15,6 @@ from llmtrain.trainer.step import Trainer
 
 WORKLOADS = Path(__file__).with_name("workloads")
 LENGTHS = (4096, 8192, 16384, 32768)
-
-
-def temporary_bytes(workload: str, length: int) -> int:
-    job = "--preset", WORKLOADS / f"{workload}.yml", "train.batch_size=1", f"train.seq_len={length}"
-    return llmtrain_json("compile-check", *job, "--topology", "cpu:1")["results"][0]["memory"]["temporaries"]
 
 
 def update_seconds(experts: int) -> float:
@@ -40,7 +35,9 @@ def update_seconds(experts: int) -> float:
 
 def main() -> None:
     for workload in ("dense", "moe"):
-        sizes = (f"{temporary_bytes(workload, length) / 1e9:.2f} GB at {length}" for length in LENGTHS)
+        preset = WORKLOADS / f"{workload}.yml"
+        needs = {n: temporary_bytes(preset, 1, "train.batch_size=1", f"train.seq_len={n}") for n in LENGTHS}
+        sizes = (f"{size / 1e9:.2f} GB at {length}" for length, size in needs.items())
         print(f"Temporaries of {workload}, for one sequence:", ", ".join(sizes), flush=True)
     steps: dict[int, list[float]] = {32: [], 128: []}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Times one training run of llmtrain or of a peer, each in a process of its own."""
 
+import functools
 import json
 import re
 import statistics
@@ -51,6 +52,8 @@ def time_llmtrain(arguments: list, folder: Path, cache: Path, until_first_step: 
     )
 
 
-def llmtrain_json(*arguments: object) -> dict:
-    command = [*LLMTRAIN, *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+@functools.cache
+def temporary_bytes(preset: Path, devices: int, *overrides: str) -> int:
+    command = [*LLMTRAIN, "compile-check", "--preset", preset, "--topology", f"cpu:{devices}", "--json", *overrides]
+    report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return report["results"][0]["memory"]["temporaries"]
