@@ -96,10 +96,10 @@ def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored |
     return None
 
 
-def read_weights(folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: Any) -> tuple[int, dict[str, Array]]:
-    """The step and `wanted` arrays of a checkpoint. A job may be training there meanwhile."""
+def read_weights(folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: int) -> dict[str, Array]:
+    """The `wanted` arrays of a checkpoint. A job may be training there meanwhile."""
     try:
-        return step, _read(folder.checkpoints / str(step), wanted, Hosts(), whole=False)[0]
+        return _read(folder.checkpoints / str(step), wanted, Hosts(), whole=False)[0]
     except _Damaged as error:
         raise unreadable(folder, step, error) from None
 

@@ -116,6 +116,7 @@ class Run:
             self.hosts.progress += 1
             with jax.profiler.StepTraceAnnotation("step", step_num=self.step + 1):
                 self.state, in_flight = train_step(self.state, batch)
+            in_flight["input_seconds"] = np.float64(self._input_seconds)
             self.step += 1
             position = self.batches.get_state()
             if previous:  # read one step late, so that the devices always have work queued
@@ -142,7 +143,9 @@ class Run:
         """None on every host or on none. They agree while the devices are busy with the step before."""
         news: dict[str, int] = {}
         try:
+            asked = time.perf_counter()
             batch = next(self.batches)
+            self._input_seconds = time.perf_counter() - asked
             shards = batch.real.addressable_shards
             if self.config.data.epochs and not any(np.asarray(shard.data).any() for shard in shards):
                 news["empty"] = True

@@ -89,7 +89,8 @@ class SavedModel:
 
         def read(wanted: dict[str, Any]) -> dict[str, Any]:
             stored = {name: stored_name(name, variables[name]) for name in wanted}
-            _, arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()}, self.step)
+            assert self.step is not None
+            arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()}, self.step)
             return {name: arrays[stored[name]] for name in wanted}
 
         return read

@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     experts: int
 
 
-CPU_TILES = Tiles(attention=256, loss=1024, experts=192)  # near the cache's size
+CPU_TILES = Tiles(attention=256, loss=512, experts=192)  # near the cache's size
 ACCELERATOR_TILES = Tiles(attention=1024, loss=4096, experts=1024)  # large enough to hide a kernel launch
 
 

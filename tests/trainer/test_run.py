@@ -245,8 +245,8 @@ def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
     wanted = by_name(trainer_for("llama", devices=4).stored_state)
     wanted = {name: like for name, like in wanted.items() if name.startswith("params.")}
     with opened():
-        step, arrays = read_weights(RunFolder("run"), wanted, 1)
-    assert step == 1 and arrays.keys() == wanted.keys()
+        arrays = read_weights(RunFolder("run"), wanted, 1)
+    assert arrays.keys() == wanted.keys()
     for name, array in arrays.items():
         assert array.sharding == wanted[name].sharding
         np.testing.assert_array_equal(array, by_name(run.state)[name])
