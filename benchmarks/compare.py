@@ -24,9 +24,10 @@ HERE = Path(__file__).resolve().parent
 HUGE_PAGES = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]  # which `llmtrain train` gives itself
 PLAIN = "PyTorch, usual setup"
 
-DENSE = {"MaxText": "remat_policy=minimal_with_context", "PyTorch": "--compile model --narrow-copy"}
+COMPILED = "--compile layers --narrow-copy"
+DENSE = {"MaxText": "remat_policy=minimal_with_context", "PyTorch": COMPILED}
 UNROLLED = "remat_policy=none scan_layers=false"
-MOE = {"MaxText": f"{UNROLLED} capacity_factor=-1", "PyTorch": "--compile layers --narrow-copy"}
+MOE = {"MaxText": f"{UNROLLED} capacity_factor=-1", "PyTorch": COMPILED}
 PIPELINE = "custom_mesh_and_rule=pipeline-large-moe num_layers_per_pipeline_stage=1 pipeline_parallel_layers=4"
 
 # For each workload, each peer's fastest settings.
@@ -39,20 +40,18 @@ CPU = {
     "many-experts": MOE,
 }
 GPU = {
-    "gpu-dense": {"PyTorch": "--compile layers --narrow-copy"},
-    "gpu-moe": {
-        "PyTorch": "--compile layers --narrow-copy",
-        "PyTorch, not compiled": "--narrow-copy",
-        PLAIN: "",
-    },
+    "gpu-dense": {"PyTorch": COMPILED},
+    "gpu-moe": {"PyTorch": COMPILED, "PyTorch, not compiled": "--narrow-copy", PLAIN: ""},
 }
 
-# Without conftest.py, which keeps the suite on CPUs. Several processes share the GPU.
-GPU_TESTS = "--noconftest -q --numprocesses 8 tests/models/test_fused_kernels.py tests/test_on_accelerator.py"
-GPU_TEST_PLACE = {
-    "cwd": HERE.parent,
-    "env": os.environ | {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-}
+
+def run_gpu_tests() -> None:
+    """Without conftest.py, which keeps the suite on CPUs."""
+    tests = "tests/models/test_fused_kernels.py", "tests/test_on_accelerator.py"
+    sharing = os.environ | {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command = [sys.executable, "-m", "pytest", "--noconftest", "--quiet", "--numprocesses=8", *tests]
+    if subprocess.run(command, cwd=HERE.parent, env=sharing).returncode:
+        sys.exit("The GPU tests failed, so nothing was timed.")
 
 
 def one_round(name: str, settings: dict[str, str], scratch: Path) -> dict[str, dict]:
@@ -70,7 +69,7 @@ def one_round(name: str, settings: dict[str, str], scratch: Path) -> dict[str, d
         if peer.startswith("MaxText"):
             command = peers.maxtext(workload, options, devices, folder)
         else:
-            command = peers.pytorch(workload, options, Path(sys.executable) if name in GPU else None)
+            command = peers.pytorch(workload, options, on_gpu=name in GPU)
         results[peer] = time_peer(command if peer == PLAIN else [*HUGE_PAGES, *command], folder)
     for result in results.values():
         tokens = workload["train"]["batch_size"] * workload["train"]["seq_len"]
@@ -86,11 +85,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(CPU | GPU):
         parser.error(f"{unknown.pop()} is not a workload. Choose from: {', '.join(CPU | GPU)}.")
-    if (
-        options.gpu
-        and subprocess.run([sys.executable, "-m", "pytest", *GPU_TESTS.split()], **GPU_TEST_PLACE).returncode
-    ):
-        sys.exit("The GPU tests failed, so nothing was timed.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # one card each
+    if options.gpu:
+        run_gpu_tests()
     stored = HERE / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     for name in options.workloads or (GPU if options.gpu else CPU):

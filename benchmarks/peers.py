@@ -65,9 +65,9 @@ def interpreter(peer: str) -> Path:
     return python
 
 
-def pytorch(workload: dict, options: str, python: Path | None) -> list:
-    script = Path(__file__).with_name("pytorch_peer.py")
-    return [python or interpreter("pytorch"), script, json.dumps(workload), *options.split()]
+def pytorch(workload: dict, options: str, on_gpu: bool) -> list:
+    python, device = (sys.executable, "cuda") if on_gpu else (interpreter("pytorch"), "cpu")
+    return [python, Path(__file__).with_name("pytorch_peer.py"), json.dumps(workload), device, *options.split()]
 
 
 def maxtext(workload: dict, options: str, devices: int, scratch: Path) -> list:

@@ -44,10 +44,11 @@ def transformers_config(model: dict) -> transformers.PretrainedConfig:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", type=json.loads)
+    parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--compile", choices=["model", "layers"])
     parser.add_argument("--narrow-copy", action="store_true", help="a bfloat16 copy of the weights, and no autocast")
     options = parser.parse_args()
-    device, train = "cuda" if torch.cuda.is_available() else "cpu", options.workload["train"]
+    device, train = options.device, options.workload["train"]
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(transformers_config(options.workload["model"]))
     working = weights = list(model.parameters())

@@ -36,7 +36,8 @@ def costs(results: dict[str, Rounds]) -> str:
     rows = [
         [
             f"`{name}`",
-            *(f"{_median(rounds, who, 'temporary_bytes') / 1e9:.2f}" for who in ("llmtrain", "MaxText")),
+            f"{_median(rounds, 'llmtrain', 'temporary_bytes') / 2**30:.2f}",
+            f"{_median(rounds, 'MaxText', 'temporary_bytes') / 2**30:.1f}",  # as closely as it logs them
             f"{_median(rounds, 'llmtrain', 'first_step_seconds'):.1f}",
             f"{_median(rounds, 'llmtrain', 'warm_first_step_seconds'):.1f}",
             f"{_median(rounds, 'MaxText', 'first_step_seconds'):.1f}",
@@ -44,7 +45,7 @@ def costs(results: dict[str, Rounds]) -> str:
         for name, rounds in results.items()
         if "MaxText" in rounds[0]
     ]
-    return _table("Workload | Temporaries, GB | MaxText's | First step, s | With a warm cache | MaxText's, cold", rows)
+    return _table("Workload | Temporaries, GiB | MaxText's | First step, s | With a warm cache | MaxText's, cold", rows)
 
 
 def chart(results: dict[str, Rounds]) -> str:

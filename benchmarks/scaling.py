@@ -3,12 +3,15 @@
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
 import optax
 from timing import temporary_bytes, time_llmtrain
 
+from llmtrain.models.kernels.bfloat16 import settle
+from llmtrain.trainer.backend import compiler_options
 from llmtrain.trainer.optimizer import make_optimizer
 from llmtrain.trainer.plan import make_plan, resolve_config
 from llmtrain.trainer.step import Trainer
@@ -18,17 +21,20 @@ LENGTHS = (4096, 8192, 16384, 32768)
 
 
 def update_seconds(experts: int) -> float:
-    """Clipping and AdamW alone, in place."""
+    """Clipping and AdamW alone, as the step applies them."""
     trainer = Trainer(make_plan(resolve_config([str(WORKLOADS / "moe.yml")], [f"model.moe.experts={experts}"]), 1))
     optimizer = make_optimizer(trainer.config.optimizer, trainer.params, trainer.compute, 1e-3)
     _, params, _, moments = trainer.new_state()
     grads, seconds = optax.tree.scale(0.5, params), []
-    weights_of = jax.jit(lambda p, m, g: optax.apply_updates(p, optimizer.update(g, m, p)[0]), donate_argnums=0)
-    moments_of = jax.jit(lambda m, p, g: optimizer.update(g, m, p)[1], donate_argnums=0)
+
+    @partial(jax.jit, donate_argnums=(0, 1), compiler_options=compiler_options(trainer.compute))
+    def update(params: dict, moments: dict, grads: dict) -> tuple[dict, dict]:
+        updated, moments = settle((optax.apply_updates(params, optimizer.update(grads, moments, params)[0]), moments))
+        return updated, optimizer.update(grads, moments, params)[1]
+
     for _ in range(8):
         started = time.perf_counter()
-        params = weights_of(params, moments, grads)
-        moments = jax.block_until_ready(moments_of(moments, params, grads))
+        params, moments = jax.block_until_ready(update(params, moments, grads))
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds[2:])
 

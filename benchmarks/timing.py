@@ -33,23 +33,23 @@ def time_peer(command: list, scratch: Path) -> dict:
 
 def time_llmtrain(arguments: list, folder: Path, cache: Path, until_first_step: bool = False) -> dict:
     """Trains in a new `folder`. The job is killed after its last step, since peers write no checkpoint."""
-    metrics, started, first = folder / "metrics.jsonl", time.monotonic(), None
+    metrics, started = folder / "metrics.jsonl", time.monotonic()
     command = [*LLMTRAIN, "train", *arguments, f"run.dir={folder}", f"run.compile_cache={cache}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         while not (metrics.exists() and metrics.stat().st_size) and job.poll() is None:
             time.sleep(0.02)
-        first, shown = time.monotonic() - started, ""
+        result, shown = {"first_step_seconds": time.monotonic() - started}, ""
         for line in () if until_first_step else job.stdout:
             shown += line
             if re.match(r"step (\d+)/\1 ", line):
                 break
         job.kill()
-    if not metrics.exists() or "portable one" in shown:
+    if until_first_step and metrics.exists():
+        return result
+    if not re.search(r"^step (\d+)/\1 ", shown, re.MULTILINE) or re.search("skipped|portable one", shown):
         sys.exit(f"llmtrain did not run as it should:\n{shown}")
     steps = [json.loads(line)["step_seconds"] for line in metrics.read_text().splitlines()]
-    return {"first_step_seconds": first} | (
-        {} if until_first_step else {"step_seconds": statistics.median(steps[WARM_UP_STEPS:])}
-    )
+    return result | {"step_seconds": statistics.median(steps[WARM_UP_STEPS:])}
 
 
 @functools.cache

@@ -201,7 +201,10 @@ def _started(
             make_console(stderr=True),
             f"Model: {plan.config.model.name}{step}, on {plural(count, f'{kind} device')}{mesh}",
         )
-        yield saved, Trainer(plan)
+        trainer = Trainer(plan)
+        for note in trainer.compute.kernels.notes:
+            say(make_console(stderr=True), note, "yellow")
+        yield saved, trainer
 
 
 def _shown(prompt: str, parts: Iterator[str]) -> Iterator[str]:

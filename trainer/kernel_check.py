@@ -48,7 +48,7 @@ def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
             return [x.astype(jnp.float32) for x in (out, *backward(out))]
 
         pairs = zip(results(fused), results(portable), strict=True)
-        return jnp.array([jnp.nan_to_num(abs(a - b), nan=jnp.inf).max() / abs(b).max() for a, b in pairs])
+        return jnp.array([jnp.where(jnp.isfinite(a), abs(a - b), jnp.inf).max() / abs(b).max() for a, b in pairs])
 
     random = np.random.default_rng(0)
     try:
@@ -56,6 +56,8 @@ def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
     except Exception as failure:  # compilers and drivers raise many kinds
         reason = str(failure).strip().partition("\n")[0]
         return f"does not run here ({reason:.160})"
+    if not np.isfinite(error):
+        return "gives values that are not finite on this device"
     return None if error <= TOLERANCE else f"is off by {error:.0%} on this device"
 
 
@@ -70,8 +72,8 @@ def _attention(model: ModelConfig) -> Trial:
 
 
 def _experts(width: int, hidden: int) -> Trial:
-    width, hidden = (min(size, 256 + size % 256) for size in (width, hidden))  # these get the same blocks
-    chosen = np.random.default_rng(0).choice([0, 0, 0, 2, 3, 4], (333, 2))  # an idle expert, and padding
+    width, hidden = (min(size, 1024 + size % 1024) for size in (width, hidden))  # these get the same blocks
+    chosen = np.random.default_rng(0).choice([0, 0, 0, 2, 3, 4], (512, 2))  # an idle expert, and padding
 
     def run(kernel: Any, x: Array, gates: Array, gate_up: Array, down: Array) -> Array:
         return kernel(x, chosen, gates, gate_up / math.sqrt(width), down)

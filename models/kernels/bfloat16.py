@@ -1,4 +1,4 @@
-"""Ways round XLA:CPU's slow handling of bfloat16. They change no value, and do nothing on an accelerator."""
+"""Ways round XLA:CPU's slow handling of bfloat16. None of them reaches an accelerator's program."""
 
 import math
 from typing import Any

@@ -96,7 +96,9 @@ def test_a_kernel_that_fails_the_start_up_check_gives_way_to_the_portable_one():
         chosen = without_faulty(portable._replace(attention=kernel), trainer.compute, trainer.config.model)
         (note,) = chosen.notes
         assert chosen.attention is portable.attention
-        assert re.fullmatch(r"The fused attention kernel (is off by|does not run here \(Shared .* exceeded\)).*", note)
+        assert re.fullmatch(
+            r"The fused attention kernel (is off by|gives values|does not run here \(Shared .* exceeded\)).*", note
+        )
 
 
 def test_only_the_kernels_that_fail_are_replaced():
