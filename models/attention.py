@@ -79,11 +79,10 @@ class LatentAttention(nnx.Module):
 
     def __init__(self, weights: Weights, config: ModelConfig, mla: MlaConfig) -> None:
         self.heads, self.head_size, self.kv_rank = config.heads, config.head_size, mla.kv_rank
-        key_size = self.head_size + mla.rope_dim
-        self.scale = softmax_scale(key_size, config.rope)
+        self.scale = softmax_scale(config.key_size, config.rope)
         self.query_down = Linear(weights, (config.width, mla.q_rank), ("embed_attn", None))
         self.query_norm = RMSNorm(weights, mla.q_rank, config.norm_eps)
-        self.query_up = Linear(weights, (mla.q_rank, self.heads * key_size), ("q_lora", "q_heads"))
+        self.query_up = Linear(weights, (mla.q_rank, self.heads * config.key_size), ("q_lora", "q_heads"))
         self.kv_down = Linear(weights, (config.width, mla.kv_rank + mla.rope_dim), ("embed_attn", None))
         self.kv_norm = RMSNorm(weights, mla.kv_rank, config.norm_eps)
         kv_size = self.heads * (self.head_size + mla.value_dim)

@@ -175,8 +175,7 @@ class Generator:
 
     def _new_caches(self, capacity: int) -> list[LayerCache]:
         config, layout = self.config, self.compute.layout
-        size, heads = config.head_size, held_key_heads(config.key_heads, layout)
-        sizes = (size + config.mla.rope_dim, config.mla.value_dim) if config.mla else (size, size)
+        heads, sizes = held_key_heads(config.key_heads, layout), (config.key_size, config.value_size)
         zeros = partial(jnp.zeros, dtype=self.compute.dtype, device=self.compute.sharding(_cache_spec(layout)))
         return [LayerCache(*(zeros((1, heads, capacity, each)) for each in sizes)) for _ in self.layers]
 

@@ -55,8 +55,7 @@ def layer_activations(model: ModelConfig, stack: str, rows: int, length: int, la
     def tensor(name: str, logical: LogicalAxes, *sizes: int) -> Tensor:
         return Tensor(f"{stack}: {name}", (rows, length, *sizes), logical, layout.spec(logical))
 
-    key_size = model.head_size + (model.mla.rope_dim if model.mla else 0)
-    common = [tensor("residual", RESIDUAL, model.width), tensor("queries", HEADS, model.heads, key_size)]
+    common = [tensor("residual", RESIDUAL, model.width), tensor("queries", HEADS, model.heads, model.key_size)]
     if stack == "dense_layers" or not (moe := model.moe):
         return [*common, tensor("mlp hidden", MLP_HIDDEN, model.mlp_width)]
     axes = expert_axes(layout)

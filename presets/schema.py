@@ -135,6 +135,14 @@ class ModelConfig(Section):
         return self.head_dim or self.width // self.heads
 
     @property
+    def key_size(self) -> int:
+        return self.head_size + (self.mla.rope_dim if self.mla else 0)
+
+    @property
+    def value_size(self) -> int:
+        return self.mla.value_dim if self.mla else self.head_size
+
+    @property
     def rotary_size(self) -> int:
         return self.mla.rope_dim if self.mla else self.head_size
 

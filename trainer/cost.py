@@ -24,9 +24,7 @@ def flops_per_token(config: ModelConfig, params: dict[str, Any], length: int) ->
         for name, param in params.items()
         if "norm" not in param.logical and (name != "embedding" or config.tie_embeddings)
     }
-    mla, size = config.mla, config.head_size
-    key_and_value = size + mla.rope_dim + mla.value_dim if mla else 2 * size
-    attention = config.layers * config.heads * key_and_value * (length + 1) / 2
+    attention = config.layers * config.heads * (config.key_size + config.value_size) * (length + 1) / 2
     return 6 * (active_parameters(config, matrices) + attention)
 
 

@@ -62,8 +62,7 @@ def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
 
 
 def _attention(model: ModelConfig) -> Trial:
-    key_size = model.head_size + (model.mla.rope_dim if model.mla else 0)
-    value_size = model.mla.value_dim if model.mla else key_size
+    key_size, value_size = model.key_size, model.value_size
     first = np.array([np.repeat(np.cumsum([0, *row[:-1]]), row) for row in DOCUMENTS])
     batch, length = first.shape
     last = np.tile(np.arange(length), (batch, 1))

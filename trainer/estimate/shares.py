@@ -129,8 +129,7 @@ def _add_activations(share: Share, config: Config, layout: Layout, moe: bool) ->
     share.residual = length * model.width / size(sum(layout.spec(RESIDUAL), ()))
 
     batch, context, heads, _ = layout.spec(HEADS)
-    key_size = model.head_size + (model.mla.rope_dim if model.mla else 0)
-    value_size = model.mla.value_dim if model.mla else model.head_size
+    key_size, value_size = model.key_size, model.value_size
     share.tokens = length / size(batch + context)
     queries = share.tokens * model.heads / size(heads)
     share.queries, share.attended = queries * key_size, queries * value_size
