@@ -10,7 +10,7 @@ import jax
 import optax
 from timing import temporary_bytes, time_llmtrain
 
-from llmtrain.models.kernels.bfloat16 import settle
+from llmtrain.models.kernels.cpu import settle
 from llmtrain.trainer.backend import compiler_options
 from llmtrain.trainer.optimizer import make_optimizer
 from llmtrain.trainer.plan import make_plan, resolve_config

@@ -1,5 +1,6 @@
 """The `llmtrain` executable. It imports little, because it may restart the process."""
 
+import gc
 import io
 import os
 import sys
@@ -17,6 +18,8 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no block characters
+
+    gc.set_threshold(50_000)  # by default, a quarter of importing and tracing is spent looking for garbage
 
     from llmtrain.cli.app import app
 

@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from llmtrain.models.collectives import gather_weight, sum_result
-from llmtrain.models.kernels.bfloat16 import narrow
 from llmtrain.models.kernels.choice import Kernels
+from llmtrain.models.kernels.cpu import narrow
 from llmtrain.models.schedule import Schedule
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
 from llmtrain.presets.rules import MeshAxes, without

@@ -57,10 +57,7 @@ def _run_stack(stack: Layer, x: Array, positions: Positions, real: Array, comput
     if compute.schedule:
         return run_pipeline(run_layer, stacked, x, positions, real, compute.schedule, compute)
     body = rematerialize(
-        lambda x, weights: run_layer(weights, x, positions, real, compute),
-        compute.remat,
-        compute.scan_layers,
-        compute.platform,
+        lambda x, weights: run_layer(weights, x, positions, real, compute), compute.remat, compute.scan_layers
     )
     return lax.scan(body, compute.shard(x, RESIDUAL), stacked, unroll=not compute.scan_layers)
 

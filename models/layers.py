@@ -26,7 +26,7 @@ def project(x: Array, weight: nnx.Param, compute: Compute, tokens: Spec) -> Arra
         return compute.sum_over(matmul(x, matrix, compute.platform), inner)
 
     matrix = compute.weight(weight[...], weight.logical, (inner, outer), x.dtype.name)
-    return keep_product(compute.on_shards(kernel, (*tokens, outer), (x, (*tokens, inner)), matrix), compute.platform)
+    return keep_product(compute.on_shards(kernel, (*tokens, outer), (x, (*tokens, inner)), matrix))
 
 
 class Linear(nnx.Module):

@@ -42,7 +42,7 @@ def run_pipeline(
             # An idle tick holds only padding, so it adds nothing to the statistics.
             return run_layer(layer, x, positions, real & busy & filled[stage * held + slot], inner)
 
-        run_slot = rematerialize(run_slot, compute.remat, scanned=True, platform=compute.platform)
+        run_slot = rematerialize(run_slot, compute.remat, scanned=True)
 
         def tick(carry: tuple[Array, Array], now: Array) -> tuple[tuple[Array, Array], Any]:
             arrived, results = carry

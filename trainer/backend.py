@@ -11,8 +11,13 @@ from llmtrain.models.kernels.choice import fused_kernels, portable_kernels
 from llmtrain.trainer.kernel_check import without_faulty
 from llmtrain.trainer.plan import Plan
 
-# AVX-512 where there is any. Without that pass, optimization barriers also stop fusion, as they do in newer JAX.
-CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
+CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,  # AVX-512 where there is any
+    "xla_backend_optimization_level": 1,  # the higher ones only take longer to compile
+    # Without the first, optimization barriers also stop fusion, as they do in newer JAX. The second would widen a
+    # whole bfloat16 array each time that a loop reads or writes a part of it.
+    "xla_disable_hlo_passes": "cse_barrier_expander,float-normalization-bf16",
+}
 
 COMBINED_BYTES = 256 << 20  # large enough to send a layer's weights together
 

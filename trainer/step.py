@@ -13,7 +13,7 @@ from jax import Array, lax
 from llmtrain.data.packing import Batch, pack
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.huggingface.reader import Reader
-from llmtrain.models.kernels.bfloat16 import settle
+from llmtrain.models.kernels.cpu import settle
 from llmtrain.models.router import RouterStats, rebalance
 from llmtrain.models.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values

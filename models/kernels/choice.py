@@ -16,13 +16,14 @@ from llmtrain.models.kernels.tiled_experts import tiled_experts
 class Tiles(NamedTuple):
     """How many tokens each portable kernel handles at a time."""
 
-    attention: int
+    attention: tuple[int, int]  # the least and the most
     loss: int
     experts: int
+    experts_together: int
 
 
-CPU_TILES = Tiles(attention=256, loss=512, experts=192)  # near the cache's size
-ACCELERATOR_TILES = Tiles(attention=1024, loss=4096, experts=1024)  # large enough to hide a kernel launch
+CPU_TILES = Tiles(attention=(128, 512), loss=512, experts=192, experts_together=4)  # near the cache's size
+ACCELERATOR_TILES = Tiles((1024, 1024), loss=4096, experts=1024, experts_together=1)  # enough to hide a launch
 
 
 class Kernels(NamedTuple):
@@ -38,11 +39,13 @@ def portable_kernels(platform: str) -> Kernels:
 
     def attend(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, run: int) -> Array:
         """The queries come in runs of `run` consecutive tokens."""
-        return attention(q, k, v, first_key, last_key, scale, min(tiles.attention, run), platform)
+        least, most = tiles.attention
+        block = min(max(k.shape[1] // 4, least), most, run)  # half of each block on the diagonal is wasted
+        return attention(q, k, v, first_key, last_key, scale, block, platform)
 
     return Kernels(
         attend,
-        partial(tiled_experts, tile=tiles.experts, platform=platform),
+        partial(tiled_experts, tile=tiles.experts, together=tiles.experts_together, platform=platform),
         partial(cross_entropy_sum, chunk=tiles.loss, platform=platform),
     )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from llmtrain.models.kernels.bfloat16 import settle
+from llmtrain.models.kernels.cpu import settle
 from llmtrain.models.kernels.remat import keep_product, keep_routing
 
 GroupedMatmul = Callable[..., Array]  # (rows, weights, group_sizes)
@@ -25,7 +25,7 @@ def routed_experts(
     order, slots, sizes = sort_choices(experts, len(down))
     multiply = partial(grouped_matmul, group_sizes=sizes)
     rows = spread(x.reshape(-1, x.shape[-1]), order, slots)
-    product = keep_product(multiply(rows, gate_up.reshape(*gate_up.shape[:2], -1)), "accelerator")
+    product = keep_product(multiply(rows, gate_up.reshape(*gate_up.shape[:2], -1)))
     hidden = activate(product, spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1)))
     return collect(multiply(hidden.astype(x.dtype), down), order, slots).reshape(x.shape)
 

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from llmtrain.models.kernels.attention import MASKED
 from llmtrain.models.kernels.gpu_launch import Launch, dot
 from llmtrain.models.kernels.matmul import pad_to
-from llmtrain.models.kernels.remat import keep_residual
+from llmtrain.models.kernels.remat import keep_product
 
 Parts = list[Array]  # a block's columns, in pieces whose widths are powers of two
 
@@ -198,7 +198,7 @@ def _attention(q: Array, k: Array, v: Array, spans: Any, setup: _Setup) -> Array
 def _forward(q: Array, k: Array, v: Array, spans: Any, setup: _Setup) -> tuple[Array, Any]:
     tokens, heads, _ = q.shape
     like = jax.ShapeDtypeStruct((tokens, heads, v.shape[2]), q.dtype), jax.ShapeDtypeStruct((heads, tokens), "float32")
-    kept = [keep_residual(x, "gpu") for x in _run(_output_kernel, setup, setup.tuning.output, (q, k, v, spans), *like)]
+    kept = [keep_product(x) for x in _run(_output_kernel, setup, setup.tuning.output, (q, k, v, spans), *like)]
     return kept[0], (q, k, v, spans, *kept)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from llmtrain.models.kernels.bfloat16 import as_bits, narrow_exp
+from llmtrain.models.kernels.cpu import narrow_exp
 from llmtrain.models.kernels.matmul import contract, sum_outer_products
 from llmtrain.presets.rules import MeshAxes
 
@@ -48,10 +48,10 @@ def _chunk_loss(platform: str, vocab_axes: MeshAxes, output: Array, chunk: Chunk
     total = lax.psum(weights.sum(-1, jnp.float32, keepdims=True), vocab_axes)
     held_here = real & (targets >= 0) & (targets < logits.shape[-1])
     target = jnp.take_along_axis(logits, targets, -1, mode="clip") - peak
-    at_target = as_bits((narrow_exp(target, hidden.dtype, platform) - total).astype(hidden.dtype), platform)
+    at_target = (narrow_exp(target, hidden.dtype, platform) - total).astype(hidden.dtype)
     place = jnp.arange(len(targets))[:, None], jnp.where(held_here, targets, logits.shape[-1])
-    d_logits = as_bits(weights, platform).at[place].set(at_target, mode="drop", unique_indices=True)
-    return jnp.where(held_here, jnp.log(total) - target, 0).sum(), d_logits.view(hidden.dtype), real / total
+    d_logits = weights.at[place].set(at_target, mode="drop", unique_indices=True)
+    return jnp.where(held_here, jnp.log(total) - target, 0).sum(), d_logits, real / total
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from llmtrain.models.kernels.bfloat16 import narrow, settle
+from llmtrain.models.kernels.cpu import narrow, settle
 
 
 def precision_for(x: Array) -> lax.Precision | None:
@@ -23,13 +23,13 @@ def pad_to(x: Array, multiples: tuple[int, ...], mode: str = "constant") -> Arra
 
 
 def sum_outer_products(left: Array, right: Array, platform: str) -> Array:
-    """[..., m] and [..., n] to [m, n]: the gradient of a weight."""
+    """[..., tokens, m] and [..., tokens, n] to [..., m, n]: the gradient of a weight."""
     if platform != "cpu":
-        return contract("...m,...n->mn", left, right)
+        return contract("...tm,...tn->...mn", left, right)
     # XLA:CPU is up to 4 times slower on a transposed left operand, so the narrower one is transposed in memory first.
     if left.shape[-1] > right.shape[-1]:
-        return _row_major(sum_outer_products(right, left, platform)).T
-    return contract("m...,...n->mn", _row_major(jnp.moveaxis(settle(left), -1, 0)), right)
+        return _row_major(sum_outer_products(right, left, platform)).mT
+    return contract("...mt,...tn->...mn", _row_major(settle(left).mT), right)
 
 
 def _row_major(x: Array) -> Array:
@@ -58,7 +58,8 @@ def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     x, weight = saved
     d_out = settle(d_out)
     d_x = contract("...n,mn->...m", d_out, narrow(weight, x.dtype, "cpu"))
-    return narrow(d_x, x.dtype, "cpu"), sum_outer_products(x, d_out, "cpu").astype(weight.dtype)
+    d_weight = sum_outer_products(x.reshape(-1, len(weight)), d_out.reshape(-1, weight.shape[1]), "cpu")
+    return narrow(d_x, x.dtype, "cpu"), d_weight.astype(weight.dtype)
 
 
 _cpu_matmul.defvjp(_forward, _backward)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from llmtrain.models.kernels.bfloat16 import settle
+from llmtrain.models.kernels.cpu import settle, sum_along
 
 
 @jax.custom_vjp
@@ -23,8 +23,12 @@ rotate.defvjp(
 )
 
 
+def _mean(x: Array) -> Array:
+    return sum_along(x, -1) / x.shape[-1]
+
+
 def _inverse_size(x: Array, eps: float) -> Array:
-    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + eps)
+    return lax.rsqrt(_mean(jnp.square(x.astype(jnp.float32))) + eps)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -34,9 +38,9 @@ def rms_norm(x: Array, scale: Array, eps: float) -> Array:
 
 def _rms_norm_backward(eps: float, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     (x, scale), d_out = saved, settle(d_out)
-    inverse = settle(_inverse_size(x, eps))
-    along = settle((x.astype(jnp.float32) * d_out * scale).mean(-1, keepdims=True) * inverse**2)
-    d_scale = (x * inverse * d_out).sum(range(x.ndim - 1))
+    inverse = _inverse_size(x, eps)
+    along = _mean(x.astype(jnp.float32) * d_out * scale) * inverse**2
+    d_scale = sum_along(x * inverse * d_out, tuple(range(x.ndim - 1))).ravel()
     return ((d_out * scale.astype(jnp.float32) - x * along) * inverse).astype(x.dtype), d_scale.astype(scale.dtype)
 
 

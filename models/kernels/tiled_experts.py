@@ -1,7 +1,7 @@
-"""The portable experts: each one in turn takes its tokens, a tile at a time, through both of its products.
+"""The portable experts: a few at a time take their tokens, a tile at a time, through both of their products.
 
-The cost follows the tokens, plus at most one partly filled tile an expert, whatever the skew. A tile's
-intermediate values never leave the cache.
+Experts of similar load go together, so the cost follows the tokens, plus about one partly filled tile an expert.
+A tile's intermediate values never leave the cache.
 """
 
 import math
@@ -13,124 +13,131 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from llmtrain.models.kernels.bfloat16 import as_bits, narrow, settle
-from llmtrain.models.kernels.experts import activate, collect, sort_choices
+from llmtrain.models.kernels.cpu import narrow, settle
+from llmtrain.models.kernels.experts import activate, sort_choices
 from llmtrain.models.kernels.matmul import contract, sum_outer_products
-from llmtrain.models.kernels.remat import keep_residual
+from llmtrain.models.kernels.remat import keep_product
+
+Matrices = tuple[Array, Array]  # gate_up and down
+Route = tuple[Array, Array]  # the choices sorted by expert, and how many each has
 
 
-class _Route(NamedTuple):
-    order: Array
-    slots: Array
-    sizes: Array
+class _Tiling(NamedTuple):
+    rows: int
+    together: int
+    top_k: int
+    platform: str
 
 
 class _Tile(NamedTuple):
-    start: Array
+    """Indices as [experts, rows]. Past an expert's last row they are out of range."""
+
     choices: Array
-    mine: Array  # [rows, 1], false past the expert's last row
+    tokens: Array
 
 
 def tiled_experts(
-    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, tile: int, platform: str
+    x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, tile: int, together: int, platform: str
 ) -> Array:
     """Like `routed_experts`."""
     # Small tiles each pay for a pass over the weights, and large ones for padding. This size balances the two.
-    share = experts.size / len(down)
-    tile = min(tile, math.prod(x.shape[:-1]), 16 * math.ceil(min(10 * math.sqrt(share), 1.25 * share) / 16))
-    route = _Route(*sort_choices(experts, len(down)))
-    operands = x.reshape(-1, x.shape[-1]), gates.reshape(-1, 1), (gate_up.reshape(*gate_up.shape[:2], -1), down)
-    return _experts(tile, platform, route, *jax.tree.map(jnp.asarray, operands)).reshape(x.shape)
+    share, count = experts.size / len(down), len(down)
+    tile = min(tile, math.prod(x.shape[:-1]), 16 * math.ceil(min(8.5 * math.sqrt(share), 1.25 * share) / 16))
+    together = math.gcd(count, min(together, max(count // 4, 1)))  # few experts seldom have similar loads
+    order, _, sizes = sort_choices(experts, count)
+    weights = (narrow(jnp.asarray(w), x.dtype, platform) for w in (gate_up.reshape(*gate_up.shape[:2], -1), down))
+    tiling = _Tiling(tile, together, experts.shape[-1], platform)
+    tokens, gates = jnp.reshape(x, (-1, x.shape[-1])), jnp.reshape(gates, (-1, 1))
+    return _experts(tiling, (order, sizes), tokens, gates, tuple(weights)).reshape(x.shape)
 
 
-def _each_expert(route: _Route, tile: int, visit: Callable[..., Any], carry: Any) -> Any:
-    """Calls visit(expert, each_tile, carry) for the experts that have tokens."""
-    (busy,), ends = jnp.nonzero(route.sizes, size=len(route.sizes)), jnp.cumsum(route.sizes)
-    order = jnp.pad(route.order, (0, tile))
+def _each_group(tiling: _Tiling, route: Route, visit: Callable[..., Any], carry: Any) -> Any:
+    """Calls visit(experts, each_tile, carry) for the groups of experts that have tokens."""
+    order, sizes = route
+    groups, ends = jnp.argsort(-sizes).reshape(-1, tiling.together), jnp.cumsum(sizes)
 
     def step(index: Array, carry: Any) -> Any:
-        size, end = route.sizes[busy[index]], ends[busy[index]]
+        size, end = (each[groups[index], None] for each in (sizes, ends))
 
         def each_tile(on_tile: Callable[[_Tile, Any], Any], carry: Any) -> Any:
             def run(number: Array, carry: Any) -> Any:
-                start = end - size + number * tile
-                mine = start + jnp.arange(tile)[:, None] < end
-                return on_tile(_Tile(start, lax.dynamic_slice_in_dim(order, start, tile), mine), carry)
+                rows = end - size + number * tiling.rows + jnp.arange(tiling.rows)
+                choices = jnp.where(rows < end, order[rows], len(order))
+                return on_tile(settle(_Tile(choices, choices // tiling.top_k)), carry)
 
-            return lax.fori_loop(0, -(-size // tile), run, carry)
+            return lax.fori_loop(0, -(-size[0, 0] // tiling.rows), run, carry)
 
-        return visit(busy[index], each_tile, carry)
+        return visit(groups[index], each_tile, carry)
 
-    return lax.fori_loop(0, jnp.count_nonzero(route.sizes), step, carry)
-
-
-def _blank(route: _Route, tile: int, width: int, dtype: Any, platform: str) -> Array:
-    return as_bits(jnp.zeros((len(route.order) + tile, width), dtype), platform)
+    return lax.fori_loop(0, -(-jnp.count_nonzero(sizes) // tiling.together), step, carry)
 
 
-def _write(buffers: Any, tile: _Tile, values: Any) -> Any:
-    """Rows past the expert's last are zeros, which the next expert overwrites."""
-    return [
-        lax.dynamic_update_slice_in_dim(b, v.view(b.dtype), tile.start, 0) for b, v in zip(buffers, values, strict=True)
-    ]
+def _read(rows: Array, indices: Array, mode: str = "clip") -> Array:
+    """Only gates are filled with zeros out of range, which is enough to cancel the rest of such a row."""
+    found = jnp.asarray(rows).at[indices.ravel()].get(mode=mode, fill_value=0)
+    return settle(found).reshape(*indices.shape, *rows.shape[1:])
 
 
-def _rows(bits: Array, route: _Route, tile: _Tile, dtype: Any) -> Array:
-    return settle(jnp.where(tile.mine, bits[tile.choices // route.slots.shape[1]], 0).view(dtype))
+def _write(buffers: Any, indices: Array, values: Any) -> Any:
+    def write(buffer: Array, rows: Array) -> Array:
+        return buffer.at[indices.ravel()].set(rows.reshape(-1, *buffer.shape[1:]), mode="drop")
+
+    return jax.tree.map(write, buffers, values)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _experts(tile: int, platform: str, route: _Route, x: Array, gates: Array, weights: tuple[Array, Array]) -> Array:
-    return _forward(tile, platform, route, x, gates, weights)[0]
+def _sum_choices(rows: Array, top_k: int) -> Array:
+    by_token = jnp.split(rows.reshape(len(rows) // top_k, -1), top_k, axis=1)
+    return sum(by_token, jnp.zeros((), jnp.float32))
 
 
-def _forward(tile: int, platform: str, route: _Route, x: Array, gates: Array, weights: Any) -> tuple[Array, Any]:
-    narrowed, tokens = partial(narrow, dtype=x.dtype, platform=platform), as_bits(x, platform)
-    matrices = [as_bits(narrowed(weight), platform) for weight in weights]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _experts(tiling: _Tiling, route: Route, x: Array, gates: Array, weights: Matrices) -> Array:
+    return _forward(tiling, route, x, gates, weights)[0]
 
-    def visit(expert: Array, each_tile: Any, buffers: Any) -> Any:
-        gate_up, down = (settle(matrix[expert].view(x.dtype)) for matrix in matrices)
+
+def _forward(tiling: _Tiling, route: Route, x: Array, gates: Array, weights: Matrices) -> tuple[Array, Any]:
+    narrowed = partial(narrow, dtype=x.dtype, platform=tiling.platform)
+
+    def visit(experts: Array, each_tile: Any, buffers: Any) -> Any:
+        gate_up, down = (settle(matrix[experts]) for matrix in weights)
 
         def on_tile(tile: _Tile, buffers: Any) -> Any:
-            product = narrowed(contract("tm,mn->tn", _rows(tokens, route, tile, x.dtype), gate_up))
-            out = contract("tm,mn->tn", narrowed(activate(product, gates[tile.choices])), down)
-            return _write(buffers, tile, (product, narrowed(out)))
+            product = settle(narrowed(contract("etm,emn->etn", _read(x, tile.tokens), gate_up)))
+            out = contract("etm,emn->etn", narrowed(activate(product, _read(gates, tile.choices, "fill"))), down)
+            return _write(buffers, tile.choices, (product, narrowed(out)))
 
         return each_tile(on_tile, buffers)
 
-    blanks = [_blank(route, tile, weight.shape[2], x.dtype, platform) for weight in weights]
-    products, rows = (buffer.view(x.dtype) for buffer in _each_expert(route, tile, visit, blanks))
-    return collect(rows, route.order, route.slots), (route, x, gates, weights, keep_residual(products, platform))
+    blanks = tuple(jnp.zeros((len(gates), weight.shape[2]), x.dtype) for weight in weights)
+    products, rows = _each_group(tiling, route, visit, blanks)
+    return narrowed(_sum_choices(rows, tiling.top_k)), (route, x, gates, weights, keep_product(products))
 
 
-def _backward(tile: int, platform: str, saved: Any, d_out: Array) -> tuple[Any, ...]:
+def _backward(tiling: _Tiling, saved: Any, d_out: Array) -> tuple[Any, ...]:
     route, x, gates, weights, products = saved
-    narrowed = partial(narrow, dtype=x.dtype, platform=platform)
-    tokens, d_tokens, products = (as_bits(each, platform) for each in (x, d_out, products))
-    matrices = [as_bits(narrowed(weight), platform) for weight in weights]
+    narrowed = partial(narrow, dtype=x.dtype, platform=tiling.platform)
+    weight_gradient = partial(sum_outer_products, platform=tiling.platform)
 
-    def visit(expert: Array, each_tile: Any, carry: Any) -> Any:
-        gate_up, down = (settle(matrix[expert].view(x.dtype)) for matrix in matrices)
+    def visit(experts: Array, each_tile: Any, carry: Any) -> Any:
+        gate_up, down = (settle(matrix[experts]) for matrix in weights)
 
         def on_tile(tile: _Tile, carry: Any) -> Any:
             buffers, (d_gate_up, d_down) = carry
-            rows, d_rows = (_rows(each, route, tile, x.dtype) for each in (tokens, d_tokens))
-            product = lax.dynamic_slice_in_dim(products, tile.start, len(rows)).view(x.dtype)
-            hidden, backward = jax.vjp(activate, product.astype(jnp.float32), gates[tile.choices])
-            d_product, d_gates = backward(contract("tn,mn->tm", d_rows, down))
+            rows, d_rows = (_read(each, tile.tokens) for each in (x, d_out))
+            product = _read(products, tile.choices).astype(jnp.float32)
+            hidden, backward = jax.vjp(activate, product, _read(gates, tile.choices, "fill"))
+            d_product, d_gates = backward(contract("etn,emn->etm", d_rows, down))
             d_product = settle(narrowed(d_product))
-            d_gate_up = d_gate_up.at[expert].add(sum_outer_products(rows, d_product, platform))
-            d_down = d_down.at[expert].add(sum_outer_products(narrowed(hidden), d_rows, platform))
-            results = narrowed(contract("tn,mn->tm", d_product, gate_up)), d_gates
-            return _write(buffers, tile, results), (d_gate_up, d_down)
+            sums = d_gate_up + weight_gradient(rows, d_product), d_down + weight_gradient(narrowed(hidden), d_rows)
+            results = narrowed(contract("etn,emn->etm", d_product, gate_up)), d_gates
+            return _write(buffers, tile.choices, results), sums
 
-        return each_tile(on_tile, carry)
+        buffers, sums = each_tile(on_tile, (carry[0], (jnp.zeros(gate_up.shape), jnp.zeros(down.shape))))
+        return buffers, _write(carry[1], experts, tuple(map(narrowed, sums)))
 
-    blanks = [_blank(route, tile, each.shape[1], each.dtype, platform) for each in (x, gates)]
-    zeros = tuple(jnp.zeros(weight.shape) for weight in weights)
-    (d_rows, d_gates), sums = _each_expert(route, tile, visit, (blanks, zeros))
-    d_x, d_gates = collect(d_rows.view(x.dtype), route.order, route.slots), d_gates.view(gates.dtype)
-    return None, d_x, d_gates[route.slots.ravel()], tuple(total.astype(weights[0].dtype) for total in sums)
+    blanks = jnp.zeros((len(gates), x.shape[1]), x.dtype), jnp.zeros_like(gates)
+    (d_rows, d_gates), d_weights = _each_group(tiling, route, visit, (blanks, tuple(map(jnp.zeros_like, weights))))
+    return None, narrowed(_sum_choices(d_rows, tiling.top_k)), d_gates, d_weights
 
 
 _experts.defvjp(_forward, _backward)

@@ -12,7 +12,7 @@ from llmtrain.presets.schema import RopeConfig, YarnConfig
 
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
 def test_packed_documents_do_not_see_each_other(family, monkeypatch):
-    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles(attention=64, loss=64, experts=16))
+    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles((64, 64), loss=64, experts=16, experts_together=2))
     trainer = trainer_for(family)
     params, router = random_weights(trainer)
     hidden = jax.jit(

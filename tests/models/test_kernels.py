@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import jax
@@ -10,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain.models.kernels.attention import attention as attention_over_spans
-from llmtrain.models.kernels.bfloat16 import narrow, narrow_exp
+from llmtrain.models.kernels.cpu import narrow, narrow_exp
 from llmtrain.models.kernels.loss import cross_entropy_sum
 from llmtrain.models.kernels.matmul import matmul
 from llmtrain.models.kernels.tiled_experts import tiled_experts
+from llmtrain.trainer.backend import CPU_OPTIONS
 
 # "gpu" selects the code that accelerators run; here it runs on the CPU.
 BOTH_PATHS = pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -25,6 +27,10 @@ def attention(q, k, v, positions, scale, block, platform):
     return attention_over_spans(q, k, v, index - positions, index, scale, block, platform)
 
 
+def as_compiled(platform, function, *inputs):
+    return value_and_grads(function, *inputs, options=CPU_OPTIONS if platform == "cpu" else None)
+
+
 def in_precision(dtype, function):
     return lambda x, *rest: function(x.astype(dtype), *rest).astype("float32")
 
@@ -34,7 +40,8 @@ def in_precision(dtype, function):
 @pytest.mark.parametrize("shapes", [((2, 5, 8), (8, 12)), ((1, 1, 12), (12, 8)), ((7, 1), (1, 3))])
 def test_matmul(platform, dtype, tolerance, shapes):
     ours = in_precision(dtype, partial(matmul, platform=platform))
-    assert_close(value_and_grads(ours, *normal(*shapes)), value_and_grads(jnp.matmul, *normal(*shapes)), tolerance)
+    inputs = normal(*shapes)
+    assert_close(as_compiled(platform, ours, *inputs), value_and_grads(jnp.matmul, *inputs), tolerance)
 
 
 @PRECISIONS
@@ -56,7 +63,7 @@ def test_attention(dtype, tolerance, documents, heads, kv_heads, value_dim, bloc
         return attention(*(x.astype(dtype) for x in qkv), positions, 0.3, block, "cpu").astype("float32")
 
     expected = value_and_grads(partial(naive.attention, positions=positions, scale=0.3), *inputs)
-    assert_close(value_and_grads(ours, *inputs), expected, tolerance)
+    assert_close(as_compiled("cpu", ours, *inputs), expected, tolerance)
 
 
 _packed_attention = jax.jit(partial(attention, scale=2.0, block=8, platform="cpu"))
@@ -88,7 +95,7 @@ def test_loss(platform, dtype, tolerance, chunk):
         return cross_entropy_sum(hidden.astype(dtype), output.astype(dtype), batch.targets, batch.real, chunk, platform)
 
     expected = value_and_grads(partial(naive.cross_entropy_sum, targets=batch.targets, real=batch.real), *inputs)
-    assert_close(value_and_grads(ours, *inputs), expected, tolerance)
+    assert_close(as_compiled(platform, ours, *inputs), expected, tolerance)
     assert_close(jax.jit(ours)(*inputs), expected[0], tolerance)
 
 
@@ -106,25 +113,25 @@ def test_loss_never_holds_all_logits():
     [
         np.repeat([[0], [2]], 8, axis=0),  # loads of 8, 0, 8, 0
         np.full((40, 1), 3),
-        np.argsort(np.random.default_rng(0).random((37, 4)))[:, :2],
-        np.array([[1, 0], [4, 4], [3, 1], [4, 4]]),  # 4 marks padding
+        np.argsort(np.random.default_rng(0).random((97, 16)))[:, :2],
+        np.array([[1, 0], [16, 16], [15, 1], [16, 16]]),  # 16 marks padding
     ],
     ids=["gaps", "all-to-one", "top-2", "padding"],
 )
 def test_routed_experts(platform, dtype, tolerance, experts):
-    inputs = normal((len(experts), 8), experts.shape, (4, 8, 2, 6), (4, 6, 8))
-    ours = in_precision(dtype, lambda x, *rest: tiled_experts(x, experts, *rest, 8, platform))
+    inputs = normal((len(experts), 8), experts.shape, (16, 8, 2, 6), (16, 6, 8))
+    ours = in_precision(dtype, lambda x, *rest: tiled_experts(x, experts, *rest, 8, 4, platform))
     expected = value_and_grads(lambda x, *rest: naive.routed_experts(x, experts, *rest), *inputs)
-    assert_close(value_and_grads(ours, *inputs), expected, tolerance)
+    assert_close(as_compiled(platform, ours, *inputs), expected, tolerance)
 
 
-_tiled = jax.jit(partial(tiled_experts, tile=4, platform="cpu"))
+_tiled = jax.jit(partial(tiled_experts, tile=4, together=2, platform="cpu"))
 
 
-@given(st.lists(st.integers(0, 5), min_size=30, max_size=30))
+@given(st.lists(st.integers(0, 8), min_size=30, max_size=30))
 def test_experts_for_any_routing(choices):
     experts = np.reshape(choices, (15, 2))
-    x, *rest = normal((15, 3), experts.shape, (5, 3, 2, 2), (5, 2, 3))
+    x, *rest = normal((15, 3), experts.shape, (8, 3, 2, 2), (8, 2, 3))
     np.testing.assert_allclose(_tiled(x, experts, *rest), naive.routed_experts(x, experts, *rest), atol=1e-5)
 
 
@@ -134,7 +141,7 @@ def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):
     multiplied, contract = [], module.contract
 
     def counting(equation, left, right):
-        jax.debug.callback(lambda: multiplied.append(len(left)))
+        jax.debug.callback(lambda: multiplied.append(math.prod(left.shape[:-1])))
         return contract(equation, left, right)
 
     monkeypatch.setattr(module, "contract", counting)
@@ -142,7 +149,7 @@ def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):
         multiplied.clear()
         experts = np.random.default_rng(0).integers(count, size=(2048, 1))
         x, *rest = map(jnp.asarray, normal((2048, 4), experts.shape, (count, 4, 2, 4), (count, 4, 4)))
-        tiled_experts(x, experts, *rest, 128, "cpu").block_until_ready()
+        tiled_experts(x, experts, *rest, 128, 4, "cpu").block_until_ready()
         jax.effects_barrier()
         assert 2048 <= sum(multiplied) / 2 < 2 * 2048
 

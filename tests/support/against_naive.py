@@ -5,6 +5,8 @@ import naive
 import numpy as np
 from helpers import assert_close, random_weights
 
+from llmtrain.trainer.backend import compiler_options
+
 
 def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):
     params, router = random_weights(trainer)
@@ -15,7 +17,8 @@ def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance
 
     with jax.default_matmul_precision("highest"):
         expected_grads, (expected_loss, balance, loads) = jax.jit(jax.grad(objective, has_aux=True))(params)
-    grads, loss, stats = jax.jit(trainer.gradients)(params, router, trainer.place(batch))
+    gradients = jax.jit(trainer.gradients, compiler_options=compiler_options(trainer.compute))
+    grads, loss, stats = gradients(params, router, trainer.place(batch))
     assert_close(loss / batch.real.sum(), expected_loss, loss_tolerance)
     assert_close(grads, expected_grads, gradient_tolerance)
     if trainer.config.model.moe:

@@ -71,14 +71,14 @@ def assert_close(actual, expected, tolerance):
         assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max(), jax.tree_util.keystr(path)
 
 
-def value_and_grads(function, *inputs):
+def value_and_grads(function, *inputs, options=None):
     """The output, and the gradients for a fixed random cotangent."""
 
     def run(*inputs):
         out, backward = jax.vjp(function, *inputs)
         return out, backward(np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype))
 
-    return jax.jit(run)(*inputs)
+    return jax.jit(run, compiler_options=options)(*inputs)
 
 
 def normal(*shapes):

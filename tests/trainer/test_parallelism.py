@@ -14,6 +14,7 @@ from helpers import RAGGED, assert_close, on_mesh, plan_for, random_weights, siz
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.rules import RELATIVES
+from llmtrain.trainer.backend import compiler_options
 from llmtrain.trainer.cost import active_parameters
 from llmtrain.trainer.devices import arrange
 from llmtrain.trainer.step import Trainer
@@ -45,7 +46,7 @@ def rule_file(rules, axes=None):
 
 def run(trainer):
     arguments = *on_mesh(trainer, random_weights(trainer)), trainer.place(BATCH)
-    compiled = jax.jit(trainer.gradients).lower(*arguments).compile()
+    compiled = jax.jit(trainer.gradients).lower(*arguments).compile(compiler_options(trainer.compute))
     grads, loss, stats = jax.block_until_ready(compiled(*arguments))
     if trainer.placement.rearranges:
         empty = trainer.placement.layer_in_slot < 0

@@ -24,7 +24,7 @@ from llmtrain.models.kernels import choice
     ],
 )
 def test_loss_and_gradients_match_the_naive_model(family, devices, overrides, monkeypatch):
-    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles(attention=8, loss=20, experts=16))
+    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles((8, 8), loss=20, experts=16, experts_together=2))
     assert_matches_naive(trainer_for(family, *overrides.split(), devices=devices), RAGGED)
 
 

@@ -1,6 +1,7 @@
-"""Ways round XLA:CPU's slow handling of bfloat16. None of them reaches an accelerator's program."""
+"""Ways round XLA:CPU's slow conversions, fusions and reductions. None of them reaches an accelerator's program."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ def narrow(x: Array, dtype: DTypeLike, platform: str) -> Array:
     return _round(x) if platform == "cpu" and x.dtype == jnp.float32 and dtype == jnp.bfloat16 else x.astype(dtype)
 
 
+@partial(jax.jit, static_argnums=(1, 2))
 def narrow_exp(x: Array, dtype: DTypeLike, platform: str) -> Array:
     """exp(x).astype(dtype), for x up to about 0. A cubic is within a fortieth of bfloat16's own rounding."""
     if platform != "cpu" or dtype != jnp.bfloat16:
@@ -26,17 +28,19 @@ def narrow_exp(x: Array, dtype: DTypeLike, platform: str) -> Array:
     return settle((bits >> 16).astype(jnp.uint16).view(jnp.bfloat16))
 
 
-def as_bits(x: Array, platform: str) -> Array:
-    """For an array that is sliced or updated in a loop: all of it would be widened each time. `view` undoes this."""
-    return jnp.asarray(x).view(jnp.uint16 if platform == "cpu" and x.dtype == jnp.bfloat16 else x.dtype)
-
-
+@jax.jit
 def settle(x: Any) -> Any:
     """Computes x once. Fused into a transpose, its arithmetic would run one element at a time."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
+def sum_along(x: Array, axis: Any) -> Array:
+    """Keeps the axis. Fused with the sum, each broadcast that x comes from would be written out in full."""
+    return jnp.expand_dims(settle(settle(x).sum(axis)), axis)
+
+
 @jax.custom_vjp
+@jax.jit
 def _round(x: Array) -> Array:
     """To the nearest even, in integers, which vectorise three times better than the conversion."""
     bits = x.view(jnp.uint32)
