@@ -62,7 +62,8 @@ def _each_group(tiling: _Tiling, route: Route, visit: Callable[..., Any], carry:
         def each_tile(on_tile: Callable[[_Tile, Any], Any], carry: Any) -> Any:
             def run(number: Array, carry: Any) -> Any:
                 rows = end - size + number * tiling.rows + jnp.arange(tiling.rows)
-                choices = jnp.where(rows < end, order[rows], len(order))
+                nowhere = len(order) + jnp.arange(rows.size).reshape(rows.shape)
+                choices = jnp.where(rows < end, order[rows], nowhere)
                 return on_tile(settle(_Tile(choices, choices // tiling.top_k)), carry)
 
             return lax.fori_loop(0, -(-size[0, 0] // tiling.rows), run, carry)
@@ -80,7 +81,7 @@ def _read(rows: Array, indices: Array, mode: str = "clip") -> Array:
 
 def _write(buffers: Any, indices: Array, values: Any) -> Any:
     def write(buffer: Array, rows: Array) -> Array:
-        return buffer.at[indices.ravel()].set(rows.reshape(-1, *buffer.shape[1:]), mode="drop")
+        return buffer.at[indices.ravel()].set(rows.reshape(-1, *buffer.shape[1:]), mode="drop", unique_indices=True)
 
     return jax.tree.map(write, buffers, values)
 
