@@ -4,6 +4,7 @@ from rich import filesize
 from rich.console import Console
 
 from llmtrain.cli.output import make_table, plural, printable, say
+from llmtrain.cli.plan_view import model_line
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.compile_check import CompileReport
 
@@ -11,9 +12,8 @@ FIGURES = {"peak_bytes_per_device": "Peak memory", "collectives": "Collectives' 
 
 
 def print_report(console: Console, config: Config, report: CompileReport) -> None:
-    model, train = config.model, config.train
-    active = f" ({report.active_parameters:,} a token)" if model.moe else ""
-    say(console, f"Model: {model.name}, {report.parameters:,} parameters{active}, vocabulary {model.vocab_size:,}")
+    train = config.train
+    say(console, model_line(config.model, report.parameters, report.active_parameters))
     say(
         console,
         f"Step: {train.rows:,} x {train.seq_len:,} tokens in {train.dtype}, train.remat={train.remat}, "

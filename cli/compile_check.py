@@ -57,7 +57,8 @@ def compile_check(
     if chosen := fitting_sizes(console, config, presets, overrides, known):
         config = resolve_config(presets, overrides + chosen)
     if dry_run:
-        return print_config(console, show_plan(console, presets, overrides + chosen, topology.devices, topology.hosts))
+        plan = show_plan(console, presets, overrides + chosen, topology.devices, topology.hosts)
+        return print_config(console, plan, as_json)
 
     plan = plan_without_data(config, topology.devices, topology.hosts)
     print_mesh(console, plan, str(topology))

@@ -44,7 +44,7 @@ def inspect_data(
         console, presets, _with_path_as_override(arguments or []), devices=None, hosts=hosts, imagined=True
     )
     if dry_run:
-        return print_config(console, plan)
+        return print_config(console, plan, as_json)
     if plan.corpus is None:
         raise UserError("data.path=synthetic is random tokens, with no rows to inspect. Give a file, folder or glob.")
     config = plan.config

@@ -55,10 +55,9 @@ def _dimension(name: str | None, axes: tuple[str, ...]) -> str:
 def report_tensors(console: Console, plan: Plan, weights: list[Tensor], activations: list[Tensor]) -> dict[str, Any]:
     """Prints the tables, and returns the same as JSON fields."""
     report: dict[str, Any] = {"tensors": [], "activations": []}
-    narrow = 2 if plan.config.train.dtype == "bfloat16" else 4
     for field, title, tensors, itemsize in (
         ("tensors", "Weights", weights, 4),
-        ("activations", "Activations", activations, narrow),
+        ("activations", "Activations", activations, plan.config.train.itemsize),
     ):
         table = make_table(title, "name", "shape", "logical/mesh axes", "shard", "on a device")
         for tensor in tensors:

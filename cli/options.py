@@ -1,5 +1,6 @@
 """The options that the commands share, and the step from them to a printed plan."""
 
+import json
 import math
 from typing import Annotated
 
@@ -61,8 +62,10 @@ def show_plan(
     return plan
 
 
-def print_config(console: Console, plan: Plan) -> None:
+def print_config(console: Console, plan: Plan, as_json: bool = False) -> None:
     import yaml
 
     settings = plan.config.model_dump(mode="json")
     console.out("# Resolved config\n" + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120))
+    if as_json:
+        print(json.dumps({"mesh": dict(plan.layout.mesh), "config": settings}))

@@ -1,7 +1,5 @@
 """Shows a plan: each host's rows, and the job."""
 
-import math
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +8,8 @@ from rich.console import Console
 
 from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.data.sharding import compute_file_sharding, joined_reads
+from llmtrain.presets.schema import ModelConfig
+from llmtrain.trainer.cost import active_parameters, all_parameters
 from llmtrain.trainer.host_shares import batch_parts
 from llmtrain.trainer.plan import Plan
 
@@ -21,14 +21,19 @@ SHOWN_READS = 3
 PICTURE_WIDTH = 32
 
 
+def _file_sizes(plan: Plan, files: int | None) -> list[tuple[str, int]]:
+    if files:
+        return [(f"file-{index}", 1) for index in range(files)]
+    return [(file.name, file.rows) for file in plan.corpus.files] if plan.corpus else []
+
+
 def host_reads(plan: Plan, files: int | None = None) -> list[dict[str, Any]]:
     """Each host's rows in the first epoch; for a number of imagined `files`, fractions of a file."""
     parts, held = batch_parts(plan.layout, plan.hosts)
+    names = [name for name, _ in _file_sizes(plan, files)]
     if files:
-        names = [f"file-{index}" for index in range(files)]
         shares = compute_file_sharding([parts] * files, parts)
     else:
-        names = [file.name for file in plan.corpus.files] if plan.corpus else []
         shares = plan.corpus.reads(parts) if plan.corpus else [[]] * parts
     shares = [joined_reads(read for part in own for read in shares[part]) for own in held]
 
@@ -59,9 +64,7 @@ def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
         "reads",
     )
     hosts = host_reads(plan, files)
-    sizes: dict[str, float] = {
-        read["file"]: read["stop"] for read in host_reads(replace(plan, hosts=1), files)[0]["reads"]
-    }
+    sizes = {name: size for name, size in _file_sizes(plan, files) if size}
     for host in hosts if len(hosts) <= SHOWN_HOSTS else [*hosts[: SHOWN_HOSTS - 1], hosts[-1]]:
         if host["host"] >= SHOWN_HOSTS:
             rows.add_row("...", "", "", f"{plural(len(hosts) - SHOWN_HOSTS, 'more host')}; shard-plan --json lists all")
@@ -83,7 +86,7 @@ def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
         say(console, note, "yellow")
 
 
-def _picture(reads: list[dict[str, Any]], sizes: dict[str, float]) -> str:
+def _picture(reads: list[dict[str, Any]], sizes: dict[str, int]) -> str:
     """All files end to end, with a block wherever the host reads and a tick where a file begins."""
     starts = dict(zip(sizes, accumulate(sizes.values(), initial=0.0), strict=False))
     scale = PICTURE_WIDTH / (sum(sizes.values()) or 1)
@@ -101,14 +104,15 @@ def _number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
 
 
-def print_job(console: Console, trainer: "Trainer") -> None:
-    from llmtrain.trainer.cost import active_parameters
+def model_line(model: ModelConfig, total: int | None, active: int | None) -> str:
+    by_token = f" ({active:,} a token)" if model.moe else ""
+    return f"Model: {model.name}, {total:,} parameters{by_token}, vocabulary {model.vocab_size:,}"
 
+
+def print_job(console: Console, trainer: "Trainer") -> None:
     model, train, optimizer = trainer.config.model, trainer.config.train, trainer.config.optimizer
-    total = sum(math.prod(param.shape) for param in trainer.params.values())
-    active = f" ({active_parameters(model, trainer.params):,} a token)" if model.moe else ""
     start = f", from {model.init_from}" if model.init_from else ""
-    say(console, f"Model: {model.name}, {total:,} parameters{active}, vocabulary {model.vocab_size:,}{start}")
+    say(console, model_line(model, all_parameters(trainer.params), active_parameters(model, trainer.params)) + start)
     say(
         console,
         f"Training: {plural(train.steps, 'step')} of {train.batch_size:,} x {train.seq_len:,} tokens in {train.dtype}; "

@@ -59,7 +59,9 @@ def shard_plan(
     plan = show_plan(console, presets, overrides, devices, hosts, files, imagined)
     if dry_run:
         print_config(console, plan)
-    report |= {"mesh": dict(plan.layout.mesh), "hosts": host_reads(plan, files)}
+        report["config"] = plan.config.model_dump(mode="json")
+    if as_json:
+        report |= {"mesh": dict(plan.layout.mesh), "hosts": host_reads(plan, files)}
     if schedule := plan.schedule:
         report["pipeline"] = {**asdict(schedule), "slots": schedule.slots(), "idle_share": schedule.idle_share}
     if tensors or not (files or imagined):  # a question about rows alone need not wait for JAX to load

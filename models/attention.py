@@ -1,6 +1,5 @@
 """Grouped-query attention (Llama, Qwen3) and multi-head latent attention (DeepSeek)."""
 
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -11,18 +10,13 @@ from llmtrain.models.compute import Compute
 from llmtrain.models.context import dealt_order, gather_in_order
 from llmtrain.models.layers import Linear, RMSNorm
 from llmtrain.models.rope import Positions, softmax_scale
-from llmtrain.models.sharding import HEADS
+from llmtrain.models.sharding import HEADS, held_key_heads
 from llmtrain.models.weights import Weights
 from llmtrain.presets.layout import Layout
 from llmtrain.presets.schema import MlaConfig, ModelConfig
 
 # (q, k, v, positions, scale, compute) to [batch, length, heads * value size]
 Attend = Callable[[Array, Array, Array, Positions, float, Compute], Array]
-
-
-def held_key_heads(key_heads: int, layout: Layout) -> int:
-    """With more head shards than key heads, several devices need the same key head."""
-    return math.lcm(key_heads, layout.get_mesh_axes_size(layout.spec(HEADS)[2]))
 
 
 def repeat_for_shards(x: Array, layout: Layout) -> Array:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.experts import collect, sort_choices, spread
+from llmtrain.models.kernels.swap import swap_blocks
 from llmtrain.presets.rules import MeshAxes
 
 HEADROOM = 1.25
@@ -63,10 +64,10 @@ def _one_round(
     place = slots - starts[device] - number * capacity
     places = jnp.where((place >= 0) & (place < capacity), device * capacity + place, sent.size)
 
-    local_experts = lax.all_to_all(jnp.where(sent < experts.size, experts[sent] % held, held), axes, 0, 0, tiled=True)
+    local_experts = swap_blocks(jnp.where(sent < experts.size, experts[sent] % held, held), None, None, axes)
     counts = [x.reshape(-1, capacity).sum(1) for x in (sent < experts.size, local_experts < held)]
     rows = swap(spread(x, sent, places), *counts, axes)
-    row_gates = lax.all_to_all(spread(gates, sent, places.reshape(-1, 1)), axes, 0, 0, tiled=True)
+    row_gates = swap_blocks(spread(gates, sent, places.reshape(-1, 1)), None, None, axes)
     out = local(rows, local_experts[:, None], row_gates, gate_up, down)
     return collect(swap(out, *counts[::-1], axes), sent, places)
 

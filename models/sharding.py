@@ -1,5 +1,6 @@
 """The logical axes of the activations, and the mesh axes that the kernels run on. The plan and the model share them."""
 
+import math
 from typing import Any, NamedTuple
 
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
@@ -45,6 +46,11 @@ def expert_axes(layout: Layout) -> ExpertAxes:
 def into_microbatches(rows: Any, count: int) -> Any:
     """Each takes every count-th row, so that it is spread over the devices like the whole batch."""
     return rows.reshape(-1, count, *rows.shape[1:]).swapaxes(0, 1)
+
+
+def held_key_heads(key_heads: int, layout: Layout) -> int:
+    """With more head shards than key heads, several devices need the same key head."""
+    return math.lcm(key_heads, layout.get_mesh_axes_size(layout.spec(HEADS)[2]))
 
 
 def context_axes(layout: Layout) -> MeshAxes:

@@ -8,6 +8,10 @@ class UserError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all when none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

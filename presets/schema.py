@@ -198,6 +198,11 @@ class TrainConfig(Section):
         assert self.batch_size, "the plan fits the batch to the mesh"
         return self.batch_size
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes of a number in the compute precision."""
+        return 2 if self.dtype == "bfloat16" else 4
+
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"

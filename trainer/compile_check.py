@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmtrain.presets.errors import UserError
+from llmtrain.presets.errors import UserError, first_line
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.isolation import run_isolated
@@ -59,10 +59,6 @@ def read_resharding(log: str) -> list[dict[str, str]]:
         return {name: found[1] if (found := re.search(text, warning)) else "" for name, text in patterns.items()}
 
     return list({str(each): each for each in map(describe, RESHARDING.findall(log))}.values())
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def _last_words(log: str) -> str:

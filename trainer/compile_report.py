@@ -10,13 +10,13 @@ import psutil
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from llmtrain.models.sharding import expert_axes
-from llmtrain.presets.errors import UserError
-from llmtrain.presets.hardware import Topology
+from llmtrain.presets.errors import UserError, first_line
+from llmtrain.presets.hardware import Chip, Topology
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.absent_devices import EXTRAS, describe_devices, has_compiler
 from llmtrain.trainer.backend import make_compute
-from llmtrain.trainer.compile_check import CompileReport, first_line
-from llmtrain.trainer.cost import active_parameters, flops_per_token
+from llmtrain.trainer.compile_check import CompileReport
+from llmtrain.trainer.cost import active_parameters, all_parameters, flops_per_token
 from llmtrain.trainer.devices import MAX_SIMULATED_DEVICES, local_devices, simulate_devices
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.estimate.memory import estimate_memory
@@ -40,7 +40,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
     report = _counted(trainer, topology, _capacity(trainer, topology, attached))
     try:
         if target != backend:
-            _lower_for(topology, plan)
+            lower_for(topology.chip, plan)
         with use_abstract_mesh(trainer.compute.mesh.abstract_mesh):  # tells Pallas which device it lowers for
             compiled = trainer.compile_step()
     except UserError:
@@ -98,16 +98,16 @@ def _stand_ins(plan: Plan, topology: Topology) -> list[Any]:
     return jax.devices()
 
 
-def _lower_for(topology: Topology, plan: Plan) -> None:
+def lower_for(chip: Chip, plan: Plan) -> jax.stages.Lowered:
     """Shows that the target's kernels accept the job's shapes, which is as far as one gets without its compiler."""
-    trainer, chip = Trainer(plan), topology.chip
+    trainer = Trainer(plan)
     simulated = trainer.compute.mesh
     device = AbstractDevice(chip.kind, {0: None, 2: 1, 3: 2}[chip.torus], chip.platform)  # a TPU's cores
     mesh = AbstractMesh(simulated.axis_sizes, simulated.axis_names, simulated.axis_types, abstract_device=device)
     trainer.compute = trainer.placement.compute = make_compute(plan, mesh)
     trainer.batch_sharding = trainer.compute.sharding((plan.layout.data_axes,))
     with use_abstract_mesh(mesh):
-        trainer.trace_step().lower(lowering_platforms=(EXTRAS[chip.platform],))
+        return trainer.trace_step().lower(lowering_platforms=(EXTRAS[chip.platform],))
 
 
 def _capacity(trainer: Trainer, topology: Topology, attached: bool) -> int:
@@ -126,7 +126,7 @@ def _counted(trainer: Trainer, topology: Topology, capacity: int) -> CompileRepo
         ok=False,
         capacity_bytes_per_device=capacity,
         replicated=replicated_tensors(trainer.plan, trainer.variables)[:SHOWN_REPLICATED],
-        parameters=sum(math.prod(param.shape) for param in trainer.params.values()),
+        parameters=all_parameters(trainer.params),
         active_parameters=active_parameters(model, trainer.params),
         flops_per_step=flops_per_token(model, trainer.params, train.seq_len) * train.rows * train.seq_len,
         estimates={"flops_per_step": "counted from the model's shapes, without recomputation or masked scores"},

@@ -7,6 +7,10 @@ from llmtrain.presets.hardware import find_topology, hardware_facts
 from llmtrain.presets.schema import ModelConfig
 
 
+def all_parameters(params: dict[str, Any]) -> int:
+    return sum(math.prod(param.shape) for param in params.values())
+
+
 def active_parameters(config: ModelConfig, params: dict[str, Any]) -> int:
     """The parameters that one token uses: of the routed experts, only its top_k."""
 

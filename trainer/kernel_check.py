@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 from llmtrain.models.compute import Compute
 from llmtrain.models.kernels.choice import Kernels
 from llmtrain.models.sharding import expert_axes
+from llmtrain.presets.errors import first_line
 from llmtrain.presets.schema import ModelConfig
 
 TOLERANCE = 0.03  # of an array's largest entry; two right versions in bfloat16 differ by up to about 0.01
@@ -54,8 +55,7 @@ def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
     try:
         error = np.max(jax.device_get(jax.jit(errors)(*(random.normal(size=x).astype(jnp.bfloat16) for x in shapes))))
     except Exception as failure:  # compilers and drivers raise many kinds
-        reason = str(failure).strip().partition("\n")[0]
-        return f"does not run here ({reason:.160})"
+        return f"does not run here ({first_line(failure):.160})"
     if not np.isfinite(error):
         return "gives values that are not finite on this device"
     return None if error <= TOLERANCE else f"is off by {error:.0%} on this device"

@@ -41,7 +41,7 @@ def shard_shape(tensor: Tensor, layout: Layout) -> tuple[int, ...]:
 
 def replicated_tensors(plan: Plan, variables: dict[str, Any]) -> list[dict[str, Any]]:
     """The weights and layers' activations of which several devices hold the same part, largest on a device first."""
-    layout, narrow = plan.layout, 2 if plan.config.train.dtype == "bfloat16" else 4
+    layout, narrow = plan.layout, plan.config.train.itemsize
     mesh = layout.splitting(dict(layout.mesh))
     weights = [(tensor, 4, mesh) for tensor in describe_weights(plan, variables)]
     # Each stage works on activations of its own.

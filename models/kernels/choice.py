@@ -69,6 +69,6 @@ def fused_kernels(platform: str) -> Kernels:
         def attend(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, run: int) -> Array:
             return gpu_attention.attention(q, k, v, first_key, last_key, scale, gpu_attention.tuning_for(q.shape[3]))
 
-        multiply = partial(gpu_grouped_matmul.grouped_matmul, tuning=gpu_grouped_matmul.TUNING)
+        multiply = partial(gpu_grouped_matmul.grouped_matmul, blocks=gpu_grouped_matmul.BLOCKS)
     experts = partial(routed_experts, grouped_matmul=multiply)
     return Kernels(attend, experts, portable.loss, swap_filled_rows)

@@ -23,17 +23,12 @@ class Blocks(NamedTuple):
     launch: Launch
 
 
-class Tuning(NamedTuple):
-    product: Blocks
-    d_weights: Blocks
+BLOCKS = Blocks(128, 256, 64, Launch(8, 3))  # the fastest on an H100, for the product and for both gradients
 
 
-TUNING = Tuning(Blocks(128, 256, 64, Launch(8, 3)), Blocks(128, 256, 64, Launch(8, 3)))  # measured on an H100
-
-
-def grouped_matmul(rows: Array, weights: Array, group_sizes: Array, tuning: Tuning) -> Array:
+def grouped_matmul(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks) -> Array:
     padded = pad_to(rows, (1, 32)), pad_to(weights.astype(rows.dtype), (1, 32, 32))
-    return _grouped_matmul(*padded, group_sizes, tuning)[:, : weights.shape[2]]
+    return _grouped_matmul(*padded, group_sizes, blocks)[:, : weights.shape[2]]
 
 
 def _list_tiles(group_sizes: Array, rows: int, tile: int) -> tuple[Array, Array, Array]:
@@ -101,18 +96,18 @@ def _weight_gradient(rows: Array, d_out: Array, group_sizes: Array, weights: Arr
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _grouped_matmul(rows: Array, weights: Array, group_sizes: Array, tuning: Tuning) -> Array:
-    return _multiply(rows, weights, group_sizes, tuning.product, transposed=False)
+def _grouped_matmul(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks) -> Array:
+    return _multiply(rows, weights, group_sizes, blocks, transposed=False)
 
 
-def _forward(rows: Array, weights: Array, group_sizes: Array, tuning: Tuning) -> tuple[Array, tuple[Array, ...]]:
-    return _grouped_matmul(rows, weights, group_sizes, tuning), (rows, weights, group_sizes)
+def _forward(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks) -> tuple[Array, tuple[Array, ...]]:
+    return _grouped_matmul(rows, weights, group_sizes, blocks), (rows, weights, group_sizes)
 
 
-def _backward(tuning: Tuning, saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, None]:
+def _backward(blocks: Blocks, saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, None]:
     rows, weights, group_sizes = saved
-    d_rows = _multiply(d_out, weights, group_sizes, tuning.product, transposed=True)
-    return d_rows, _weight_gradient(rows, d_out, group_sizes, weights, tuning.d_weights), None
+    d_rows = _multiply(d_out, weights, group_sizes, blocks, transposed=True)
+    return d_rows, _weight_gradient(rows, d_out, group_sizes, weights, blocks), None
 
 
 _grouped_matmul.defvjp(_forward, _backward)

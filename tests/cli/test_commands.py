@@ -45,6 +45,13 @@ def test_dry_run_prints_the_plans_then_a_config_that_works_as_a_preset(command):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("command", COMMANDS[1:])
+def test_a_dry_run_with_json_prints_the_mesh_and_the_config(command):
+    report = json.loads(invoke(command, "--dry-run", "--json", "train.steps=70").stdout)
+    assert report["config"]["optimizer"]["warmup_steps"] == 7
+    assert list(report["mesh"]) == report["config"]["mesh_axes"]
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_bad_input_gets_one_line_and_stays_text(command):
     assert "Did you mean llama-tiny?" in invoke(command, "--preset", "lama-tiny", code=2).stderr

@@ -1,5 +1,4 @@
 import json
-import math
 import os
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import absent_devices, compile_check, devices
 from llmtrain.trainer.absent_devices import has_compiler
+from llmtrain.trainer.cost import all_parameters
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.plan import resolve_config
 from llmtrain.trainer.run_folder import RunFolder
@@ -180,7 +180,7 @@ def test_devices_that_cannot_start_are_a_failed_compile_and_get_trains_share_of_
 )
 def test_parameter_counts_are_those_of_the_released_models(preset, published):
     params = Trainer(plan_without_data(resolve_config([preset], []), 1)).params
-    assert sum(math.prod(param.shape) for param in params.values()) == published
+    assert all_parameters(params) == published
 
 
 def test_a_job_beyond_the_planner_still_gets_advice():

@@ -8,28 +8,23 @@ import jax
 import jax.numpy as jnp
 import pytest
 from helpers import arguments, sizes, trainer_for
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from llmtrain.models.kernels.swap import swap_blocks, swap_filled_rows
+from llmtrain.presets.hardware import parse_topology
 from llmtrain.trainer.absent_devices import has_compiler
-from llmtrain.trainer.backend import make_compute
+from llmtrain.trainer.compile_report import lower_for
 from llmtrain.trainer.kernel_check import without_faulty
 
 KERNELS = {
     "cuda": ["attention_output", "attention_d_queries", "attention_d_keys", "grouped_matmul_d_weights"],
     "tpu": ["splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv", "gmm"],
 }
-DEVICES = {"cuda": AbstractDevice("NVIDIA H100", None, "gpu"), "tpu": AbstractDevice("TPU v5", 2, "tpu")}
+TARGETS = {"cuda": "h100:4", "tpu": "v5p:4"}
 
 
 def lowered(target, *overrides):
     trainer = trainer_for("deepseek", "train.dtype=bfloat16", *sizes("stage=2 expert=2"), *overrides, devices=4)
-    mesh = trainer.compute.mesh
-    mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=DEVICES[target])
-    trainer.compute = trainer.placement.compute = make_compute(trainer.plan, mesh)
-    trainer.batch_sharding = trainer.compute.sharding((trainer.plan.layout.data_axes,))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return trainer.trace_step().lower(lowering_platforms=(target,)).as_text()
+    return lower_for(parse_topology(TARGETS[target]).chip, trainer.plan).as_text()
 
 
 @pytest.mark.parametrize("target", KERNELS)

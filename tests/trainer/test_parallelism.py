@@ -15,7 +15,7 @@ from helpers import RAGGED, assert_close, on_mesh, plan_for, random_weights, siz
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.rules import RELATIVES
 from llmtrain.trainer.backend import compiler_options
-from llmtrain.trainer.cost import active_parameters
+from llmtrain.trainer.cost import active_parameters, all_parameters
 from llmtrain.trainer.devices import arrange
 from llmtrain.trainer.step import Trainer
 from llmtrain.trainer.tensors import describe_activations, describe_weights
@@ -259,7 +259,7 @@ def test_dimensions_that_do_not_divide(mesh, message):
 )
 def test_presets_have_the_published_billions_of_parameters(preset, total, active):
     trainer = Trainer(plan_for(presets=[preset]))
-    assert round(sum(math.prod(param.shape) for param in trainer.params.values()) / 1e9, 2) == total
+    assert round(all_parameters(trainer.params) / 1e9, 2) == total
     assert round(active_parameters(trainer.config.model, trainer.params) / 1e9, 2) == active
 
 

@@ -3,7 +3,7 @@
 from llmtrain.models.kernels.choice import ACCELERATOR_TILES
 from llmtrain.models.schedule import Schedule
 from llmtrain.presets.schema import Config
-from llmtrain.trainer.estimate.shares import VOCABULARY, Share, itemsize
+from llmtrain.trainer.estimate.shares import VOCABULARY, Share
 
 
 def held_layers(config: Config, schedule: Schedule | None) -> dict[str, int]:
@@ -23,7 +23,7 @@ def layer_runs(config: Config, schedule: Schedule | None) -> dict[str, tuple[int
 
 def estimate_memory(shares: dict[str, Share], config: Config, schedule: Schedule | None) -> int:
     """What lasts the whole step, and the most of the loss, a layer's or the embedding's gradient, and the update."""
-    held, runs, narrow = held_layers(config, schedule), layer_runs(config, schedule), itemsize(config)
+    held, runs, narrow = held_layers(config, schedule), layer_runs(config, schedule), config.train.itemsize
     stacks, vocabulary, rows = config.model.stacks, shares[VOCABULARY], runs[VOCABULARY][1]
     weights = gradients = 4 * sum(held[part] * share.stored for part, share in shares.items())
     lasting = weights + 4 * sum(held[part] * share.moments for part, share in shares.items())
@@ -45,7 +45,7 @@ def estimate_memory(shares: dict[str, Share], config: Config, schedule: Schedule
 
 def _kept(share: Share, rows: float, config: Config) -> float:
     """What one run of a layer leaves for the backward pass."""
-    narrow, remat = itemsize(config), config.train.remat
+    narrow, remat = config.train.itemsize, config.train.remat
     routed_hidden = 0 if share.exchanged else share.routed_hidden  # the exchange keeps nothing
     routing = 3 * 4 * share.routing
     if remat == "full":

@@ -10,7 +10,7 @@ from typing import Any
 
 from llmtrain.models.exchange import HEADROOM
 from llmtrain.models.schedule import staged_stack
-from llmtrain.models.sharding import HEADS, LOGITS, MLP_HIDDEN, MOE_TOKENS, RESIDUAL, expert_axes
+from llmtrain.models.sharding import HEADS, LOGITS, MLP_HIDDEN, MOE_TOKENS, RESIDUAL, expert_axes, held_key_heads
 from llmtrain.presets.layout import Layout, Spec
 from llmtrain.presets.rules import MeshAxes, without
 from llmtrain.presets.schema import Config
@@ -54,10 +54,6 @@ class Share:
     backward: Traffic = field(default_factory=_no_traffic)
 
 
-def itemsize(config: Config) -> int:
-    return 2 if config.train.dtype == "bfloat16" else 4
-
-
 def divide_job(config: Config, layout: Layout, params: dict[str, Any]) -> dict[str, Share]:
     """A share for one layer of each stack, and one for the vocabulary."""
     shares = {}
@@ -81,7 +77,7 @@ def _token_axes(layout: Layout, name: str, routed: bool) -> Spec:
 
 
 def _add_weight(share: Share, config: Config, layout: Layout, name: str, param: Any) -> None:
-    size, narrow, moe = layout.get_mesh_axes_size, itemsize(config), config.model.moe
+    size, narrow, moe = layout.get_mesh_axes_size, config.train.itemsize, config.model.moe
     stacked, routed = "." in name, "exp" in param.logical
     shape, spec = param.shape[stacked:], layout.spec(param.logical[stacked:])
     token_axes = sum(_token_axes(layout, name, routed), ())
@@ -125,7 +121,7 @@ def _add_weight(share: Share, config: Config, layout: Layout, name: str, param: 
 
 
 def _add_activations(share: Share, config: Config, layout: Layout, moe: bool) -> None:
-    model, length, size, narrow = config.model, config.train.seq_len, layout.get_mesh_axes_size, itemsize(config)
+    model, length, size, narrow = config.model, config.train.seq_len, layout.get_mesh_axes_size, config.train.itemsize
     share.residual = length * model.width / size(sum(layout.spec(RESIDUAL), ()))
 
     batch, context, heads, _ = layout.spec(HEADS)
@@ -133,7 +129,7 @@ def _add_activations(share: Share, config: Config, layout: Layout, moe: bool) ->
     share.tokens = length / size(batch + context)
     queries = share.tokens * model.heads / size(heads)
     share.queries, share.attended = queries * key_size, queries * value_size
-    share.keys = length / size(batch) * math.lcm(model.key_heads, size(heads)) / size(heads) * (key_size + value_size)
+    share.keys = length / size(batch) * held_key_heads(model.key_heads, layout) / size(heads) * (key_size + value_size)
     share.attention_flops = queries * (key_size + value_size) * (length + 1)
     share.forward["all-gather", context] += narrow * share.keys
     share.backward["reduce-scatter", context] += narrow * share.keys

@@ -10,7 +10,7 @@ from llmtrain.presets.layout import Layout
 from llmtrain.presets.rules import MeshAxes
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.estimate.memory import held_layers, layer_runs
-from llmtrain.trainer.estimate.shares import VOCABULARY, Share, Traffic, itemsize
+from llmtrain.trainer.estimate.shares import VOCABULARY, Share, Traffic
 from llmtrain.trainer.program_text import sent_share
 
 # The kernels' speeds are those measured on an H100, and the rest are assumptions. docs/planning.md gives the error.
@@ -70,7 +70,7 @@ def step_seconds(
         share, idle = shares[part], 0.0
         costs = _layer_seconds(share, rows, config, network, layer=part != VOCABULARY)
         if schedule and part == schedule.stack:
-            hand_over = {("collective-permute", network.layout.stage_axes): itemsize(config) * share.residual}
+            hand_over = {("collective-permute", network.layout.stage_axes): config.train.itemsize * share.residual}
             costs += [(cause, 2 * time / schedule.depth) for cause, time in network.seconds(hand_over, rows)]
             idle = schedule.idle_share
         for cause, time in costs:
@@ -86,7 +86,7 @@ def step_seconds(
 
 def _layer_seconds(share: Share, rows: float, config: Config, network: Network, layer: bool) -> list[tuple[str, float]]:
     """Of one layer's forward and backward pass."""
-    chip, narrow, remat = network.chip, itemsize(config), config.train.remat if layer else "none"
+    chip, narrow, remat = network.chip, config.train.itemsize, config.train.remat if layer else "none"
     peak = chip.flops / (1 if narrow == 2 else FLOAT32_SLOWDOWN)
     experts = rows * share.expert_flops / EXPERT_SPEED / peak
     products = rows * share.flops / MATMUL_SPEED / peak + experts + narrow * share.gathered / chip.memory_bandwidth
