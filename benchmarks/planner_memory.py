@@ -48,20 +48,20 @@ llama3-70b h100:32 seq_len=4096 batch_size=256
 llama3.1-8b h100:16 seq_len=65536 batch_size=4
 llama3-8b h100:8 seq_len=8192 batch_size=64
 """
-# The model was not worked out on these. Move a job above if it leads to a change.
-NEW_GIVEN = """
+# The memory model is fitted to the jobs above, and to none of those below.
+HELD_OUT_GIVEN = """
 qwen3-30b-a3b h100:128 seq_len=32768 batch_size=16 stage=8 context=8 tensor_sequence=2
 mixtral-8x7b h100:32 seq_len=4096 batch_size=32 expert=4 tensor=2
 """
-NEW_PLANNED = """
+HELD_OUT_PLANNED = """
 qwen3-30b-a3b h100:64 seq_len=8192 batch_size=256
 mixtral-8x7b+ep-as-cp h200:16 seq_len=16384 batch_size=16
 qwen3-235b-a22b+ds3-large-pp b200:128 seq_len=4096 batch_size=512
 qwen3-8b a100:16 seq_len=32768 batch_size=8
 llama2-70b+2d-fsdp h200:64 seq_len=4096 batch_size=128
 """
-LISTS = {GIVEN: False, PLANNED: True, NEW_GIVEN: False, NEW_PLANNED: True}
-JOBS = [(line, planned) for text, planned in LISTS.items() for line in text.strip().splitlines()]
+LISTS = (GIVEN, False), (PLANNED, True), (HELD_OUT_GIVEN, False), (HELD_OUT_PLANNED, True)
+JOBS = [(line, planned) for text, planned in LISTS for line in text.strip().splitlines()]
 
 
 def overrides_from(words: list[str]) -> list[str]:

@@ -35,7 +35,7 @@ def print_mesh(console: Console, plan: Plan, hardware: str) -> None:
 
 def _print_pipeline(console: Console, plan: Plan, schedule: Schedule) -> None:
     model = plan.config.model
-    first = model.layers - model.moe_layers if schedule.stack == "moe_layers" else 0
+    first = model.first_layer(schedule.stack)
     microbatches = f"{schedule.microbatches} microbatch{'es' * (schedule.microbatches > 1)}"
     title = f"Pipeline: {microbatches}, {plural(schedule.repeats, 'repeat')}, {schedule.idle_share:.0%} idle"
     table = make_table(title, "stage", "layers")

@@ -92,8 +92,7 @@ def memory_advice(config: Config, plan: Plan, topology: Topology, peak_bytes: in
     from llmtrain.trainer.estimate.planner import Planner
 
     same_batch = config.model_copy(update={"train": plan.config.train})
-    layout = plan.layout
-    sizes = {axis: size // across for (axis, size), across in zip(layout.mesh, layout.slices, strict=True)}
+    sizes = plan.layout.within_a_slice
     same_mesh = same_batch.model_copy(update={"parallelism": sizes}), {f"parallelism.{axis}" for axis in sizes}
     for job, pinned in (same_mesh, (same_batch, set())):
         planner = Planner(job, topology, pinned)

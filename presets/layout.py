@@ -33,6 +33,10 @@ class Layout:
         return math.prod(size for _, size in self.mesh)
 
     @property
+    def within_a_slice(self) -> dict[str, int]:
+        return {axis: size // across for (axis, size), across in zip(self.mesh, self.slices, strict=True)}
+
+    @property
     def data_axes(self) -> MeshAxes:
         """The axes over which hosts divide the rows of a batch."""
         return self.splitting(self.data_sharding)

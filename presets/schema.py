@@ -156,6 +156,9 @@ class ModelConfig(Section):
         counts = {"dense_layers": self.layers - self.moe_layers, "moe_layers": self.moe_layers}
         return {name: count for name, count in counts.items() if count}
 
+    def first_layer(self, stack: str) -> int:
+        return self.layers - self.moe_layers if stack == "moe_layers" else 0
+
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
         _require(

@@ -14,9 +14,13 @@ from llmtrain.trainer.plan import Plan
 CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,  # AVX-512 where there is any
     "xla_backend_optimization_level": 1,  # the higher ones only take longer to compile
-    # Without the first, optimization barriers also stop fusion, as they do in newer JAX. The second would widen a
-    # whole bfloat16 array each time that a loop reads or writes a part of it.
-    "xla_disable_hlo_passes": "cse_barrier_expander,float-normalization-bf16",
+    "xla_disable_hlo_passes": ",".join(
+        [
+            "cse_barrier_expander",  # so that optimization barriers also stop fusion, as they do in newer JAX
+            "small-while-loop-hoisting",  # which cannot compile a loop that holds such a barrier
+            "float-normalization-bf16",  # which widens a whole array each time that a loop touches a part of it
+        ]
+    ),
 }
 
 COMBINED_BYTES = 256 << 20  # large enough to send a layer's weights together

@@ -65,7 +65,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
         peak = estimate_memory(divide_job(plan.config, plan.layout, trainer.params), plan.config, plan.schedule)
         report.estimates.update(
             peak_bytes_per_device=f"from the planner's model. Install llmtrain[{EXTRAS[target]}] for the compiler's",
-            collectives="as partitioned for CPUs, which send float32 where an accelerator sends bfloat16",
+            collectives="as partitioned for CPUs, which send weights and sums in float32, not bfloat16",
         )
     collectives = read_collectives(compiled.as_text() or "", dict(trainer.compute.mesh.shape))
     if config.model.moe and expert_axes(plan.layout).experts:

@@ -46,7 +46,7 @@ def make_mesh(layout: Layout, available: Sequence[Any]) -> Mesh:
 def arrange(layout: Layout, devices: Sequence[Any]) -> np.ndarray:
     """The devices in the mesh's shape. Only the dcn_parallelism factor of an axis crosses slices."""
     sizes = [size for _, size in layout.mesh]
-    within = [size // across for size, across in zip(sizes, layout.slices, strict=True)]
+    within = list(layout.within_a_slice.values())
     wanted = math.prod(layout.slices)
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     processes = len({device.process_index for device in devices})

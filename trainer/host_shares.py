@@ -11,7 +11,7 @@ def batch_parts(layout: Layout, hosts: int) -> tuple[int, list[list[int]]]:
     Hosts along any other axis hold the same parts. Devices are taken in order, as on CPUs and GPUs.
     """
     names, sizes = zip(*layout.mesh, strict=True)
-    within = [size // across for size, across in zip(sizes, layout.slices, strict=True)]
+    within = list(layout.within_a_slice.values())
     place = np.unravel_index(np.arange(layout.devices), (*layout.slices, *within))
     part, parts = np.zeros(layout.devices, int), 1
     for axis in map(names.index, layout.data_axes):

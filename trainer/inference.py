@@ -18,14 +18,9 @@ def running_loss(saved: SavedModel, trainer: Trainer) -> Iterator[tuple[float, i
     batches = all_batches(plan.validation, plan.tokenizer, plan.config, trainer.host_rows)
     first = next(batches)  # a fault in the data shows before the weights are read
     weights = read(trainer.stored_state.params | trainer.stored_state.router)
-    if trainer.placement.rearranges:
-        shardings = {
-            name: each.sharding
-            for name, each in (trainer.abstract_state.params | trainer.abstract_state.router).items()
-        }
-        weights = jax.block_until_ready(jax.jit(trainer.placement.to_slots, out_shardings=shardings)(weights))
     params = {name: weights.pop(name) for name in trainer.params}
-    return trainer.running_loss(params, weights, chain([first], batches))
+    params, router = jax.block_until_ready(trainer.in_slots(params, weights))
+    return trainer.running_loss(params, router, chain([first], batches))
 
 
 def make_generator(saved: SavedModel, trainer: Trainer) -> Generator:

@@ -34,7 +34,7 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
-def _shardings(abstract: TrainState) -> TrainState:
+def _shardings(abstract: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
 
@@ -63,6 +63,10 @@ class Trainer:
 
     def from_stored(self, state: TrainState) -> TrainState:
         return self._convert(self.placement.to_slots, state, self.abstract_state)
+
+    def in_slots(self, params: Arrays, router: Arrays) -> tuple[Arrays, Arrays]:
+        """`from_stored` for weights alone."""
+        return self._convert(self.placement.to_slots, (params, router), self.abstract_state[1:3])
 
     def to_stored(self, state: TrainState) -> TrainState:
         return self._convert(self.placement.to_layers, state, self.stored_state)
@@ -128,7 +132,7 @@ class Trainer:
         )
         return grads, loss, stats
 
-    def _convert(self, function: Any, state: TrainState, like: TrainState) -> TrainState:
+    def _convert(self, function: Any, state: Any, like: Any) -> Any:
         return jax.jit(function, out_shardings=_shardings(like))(state) if self.placement.rearranges else state
 
     def _optimizer(self, rate: Array | float) -> optax.GradientTransformation:

@@ -14,7 +14,7 @@ def describe_weights(plan: Plan, variables: dict[str, Any]) -> list[Tensor]:
 
     def shape(variable: Any) -> tuple[int, ...]:
         if (schedule := plan.schedule) and "layers" in variable.logical:
-            return schedule.stages * schedule.repeats * schedule.depth, *variable.shape[1:]
+            return len(schedule.layer_in_slot()), *variable.shape[1:]
         return variable.shape
 
     return [Tensor(name, shape(each), each.logical, plan.layout.spec(each.logical)) for name, each in variables.items()]

@@ -1,12 +1,12 @@
-# A Llama on sequences of 8,192 random tokens.
+# A Llama on sequences of 7,168 random tokens.
 model:
   name: long-context
   vocab_size: 8192
-  layers: 3
-  width: 384
-  mlp_width: 1024
-  heads: 6
-  kv_heads: 2
+  layers: 2
+  width: 448
+  mlp_width: 1216
+  heads: 7
+  kv_heads: 1
   head_dim: 64
-train: {steps: 6, batch_size: 1, seq_len: 8192}
+train: {steps: 6, batch_size: 1, seq_len: 7168}
 data: {path: synthetic}

@@ -57,7 +57,7 @@ def pieces(
         return
     stack, _, part = weight.partition(".")
     first_layer, first_expert, *_ = (*start, 0, 0)
-    first_layer += model.layers - model.moe_layers if stack == "moe_layers" else 0
+    first_layer += model.first_layer(stack)
     mixtral = family_of(model) is MIXTRAL
     gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
     words = {"moe": "block_sparse_moe" if mixtral else "mlp", "query_norm": "q_a_layernorm" if model.mla else "q_norm"}

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.cpu import narrow, narrow_exp, settle, sum_along
-from llmtrain.models.kernels.matmul import contract
+from llmtrain.models.kernels.matmul import contract, pad_to
 from llmtrain.models.kernels.remat import keep_product
 
 MASKED = -1e30  # finite, so that a block with no visible key gives no NaN
@@ -28,8 +28,7 @@ def attention(
     """
 
     def pad(x: Array) -> Array:
-        padding = -x.shape[1] % _count_blocks(x, block)
-        return jnp.pad(x, [(0, 0), (0, padding)] + [(0, 0)] * (x.ndim - 2), "edge" if x.ndim == 2 else "constant")
+        return pad_to(x, (1, _count_blocks(x, block), 1, 1)[: x.ndim], "edge" if x.ndim == 2 else "constant")
 
     visible = _Visible(pad(first_key), pad(last_key))
     return _blockwise(*map(pad, (q, k, v)), visible, scale, block, platform)[:, : q.shape[1]]
@@ -55,10 +54,11 @@ class _Visible(NamedTuple):
         return jnp.where(visible, contract("bhkd,bhqd->bhkq", keys[index], queries), MASKED)
 
 
-def _peak(scores: Array) -> Array:
+def _peak(scores: Array, platform: str) -> Array:
     """XLA:CPU writes out what it reduces, so the masked scores are first folded to a fraction of their size."""
-    folded = reduce(jnp.maximum, jnp.split(scores, math.gcd(scores.shape[2], 4), axis=2))
-    return settle(folded).max(2, keepdims=True)
+    if platform == "cpu":
+        scores = settle(reduce(jnp.maximum, jnp.split(scores, math.gcd(scores.shape[2], 4), axis=2)))
+    return scores.max(2, keepdims=True)
 
 
 def _to_blocks(x: Array, block: int, kv_heads: int) -> Array:
@@ -104,7 +104,7 @@ def _forward(
         def add_key_block(index: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
             peak, total, out = running
             scores = visible.scores(queries, keys, index)
-            new_peak = jnp.maximum(peak, _peak(scores))
+            new_peak = jnp.maximum(peak, _peak(scores, platform))
             weights = narrow_exp((scores - new_peak) * scale, q.dtype, platform)
             shrink = jnp.exp((peak - new_peak) * scale)
             out = out * shrink + contract("bhdk,bhkq->bhdq", values_transposed[index], weights)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from llmtrain.models.kernels.cpu import narrow_exp
-from llmtrain.models.kernels.matmul import contract, sum_outer_products
+from llmtrain.models.kernels.matmul import contract, pad_to, sum_outer_products
 from llmtrain.presets.rules import MeshAxes
 
 Chunks = tuple[Array, Array, Array]
@@ -30,8 +30,7 @@ def cross_entropy_sum(
     chunk = -(-tokens // chunks)
 
     def in_chunks(x: Array) -> Array:
-        flat = x.reshape(tokens, -1)
-        return jnp.pad(flat, [(0, chunks * chunk - tokens), (0, 0)]).reshape(chunks, chunk, -1)
+        return pad_to(x.reshape(tokens, -1), (chunks, 1)).reshape(chunks, chunk, -1)
 
     return _chunked(platform, vocab_axes, output, (in_chunks(hidden), in_chunks(targets), in_chunks(real)))
 

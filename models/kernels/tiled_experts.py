@@ -30,10 +30,10 @@ class _Tiling(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """Indices as [experts, rows]. Past an expert's last row they are out of range."""
+    """Indices as [experts, rows]."""
 
-    choices: Array
-    tokens: Array
+    choices: Array  # out of range past an expert's last row
+    tokens: Array  # there, a real token again, which a gate of zero cancels
 
 
 def tiled_experts(
@@ -43,7 +43,8 @@ def tiled_experts(
     # Small tiles each pay for a pass over the weights, and large ones for padding. This size balances the two.
     share, count = experts.size / len(down), len(down)
     tile = min(tile, math.prod(x.shape[:-1]), 16 * math.ceil(min(8.5 * math.sqrt(share), 1.25 * share) / 16))
-    together = math.gcd(count, min(together, max(count // 4, 1)))  # few experts seldom have similar loads
+    # A few experts seldom have similar loads, and a few tokens leave most experts idle.
+    together = math.gcd(count, max(min(together, count // 4, int(share)), 1))
     order, _, sizes = sort_choices(experts, count)
     weights = (narrow(jnp.asarray(w), x.dtype, platform) for w in (gate_up.reshape(*gate_up.shape[:2], -1), down))
     tiling = _Tiling(tile, together, experts.shape[-1], platform)
@@ -63,8 +64,8 @@ def _each_group(tiling: _Tiling, route: Route, visit: Callable[..., Any], carry:
             def run(number: Array, carry: Any) -> Any:
                 rows = end - size + number * tiling.rows + jnp.arange(tiling.rows)
                 nowhere = len(order) + jnp.arange(rows.size).reshape(rows.shape)
-                choices = jnp.where(rows < end, order[rows], nowhere)
-                return on_tile(settle(_Tile(choices, choices // tiling.top_k)), carry)
+                choices = order[jnp.where(rows < end, rows, 0)]
+                return on_tile(settle(_Tile(jnp.where(rows < end, choices, nowhere), choices // tiling.top_k)), carry)
 
             return lax.fori_loop(0, -(-size[0, 0] // tiling.rows), run, carry)
 
@@ -74,7 +75,6 @@ def _each_group(tiling: _Tiling, route: Route, visit: Callable[..., Any], carry:
 
 
 def _read(rows: Array, indices: Array, mode: str = "clip") -> Array:
-    """Only gates are filled with zeros out of range, which is enough to cancel the rest of such a row."""
     found = jnp.asarray(rows).at[indices.ravel()].get(mode=mode, fill_value=0)
     return settle(found).reshape(*indices.shape, *rows.shape[1:])
 

@@ -8,23 +8,16 @@ from shutil import copytree, ignore_patterns
 
 import pytest
 import yaml
+from commands import invoke
 from formats import write
-from helpers import plan_for, write_jsonl
-from typer.testing import CliRunner
+from helpers import plan_for
 
-from llmtrain.cli.app import app
 from llmtrain.cli.progress import loss_curve
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import devices
 from llmtrain.trainer.step import Trainer
 
 COMMANDS = ["train", "shard-plan", "inspect-data", "compile-check"]
-
-
-def invoke(*words, code=0):
-    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
@@ -133,7 +126,7 @@ def test_the_rule_file_in_the_docs_works():
 def test_inspect_data_reports_and_dumps_the_planned_rows():
     Path("lang=en").mkdir()
     texts = ["[/bold]", "", "b", "cc", "d"]
-    path = write_jsonl("lang=en/a.jsonl", texts)
+    path = write("lang=en/a.jsonl", texts)
     report = json.loads(
         invoke("inspect-data", path, "--json", "--throughput", "data.epochs=1", "train.batch_size=1").stdout
     )

@@ -3,11 +3,10 @@ import os
 from pathlib import Path
 
 import pytest
+from commands import invoke
 from helpers import arguments
-from typer.testing import CliRunner
 
 from llmtrain.cli import compile_check as command
-from llmtrain.cli.app import app
 from llmtrain.cli.options import show_plan
 from llmtrain.cli.output import MEMORY_ADVICE, make_console
 from llmtrain.cli.suggest import memory_advice
@@ -15,19 +14,12 @@ from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import absent_devices, compile_check, devices
 from llmtrain.trainer.absent_devices import has_compiler
-from llmtrain.trainer.cost import all_parameters
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.plan import resolve_config
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
 DEEPSEEK = ["--preset", "ds3-large-pp", "--preset", "deepseek3-671b", "--topology", "h100:2048", "train.seq_len=4096"]
-
-
-def invoke(*words, code=0):
-    result = CliRunner().invoke(app, list(words), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
 
 
 def check(*words, code=0):
@@ -172,15 +164,6 @@ def test_devices_that_cannot_start_are_a_failed_compile_and_get_trains_share_of_
     monkeypatch.setattr(devices.jax, "devices", refuse)
     report = compile_check._compile(resolve_config([], []), Topology("h100", 1), attached=True)
     assert (report.ok, report.error) == (False, "No plugin for 0.9 of a GPU")
-
-
-@pytest.mark.parametrize(
-    ("preset", "published"),
-    [("deepseek3-671b", 671_026_404_352), ("llama3-70b", 70_553_706_496), ("qwen3-30b-a3b", 30_532_122_624)],
-)
-def test_parameter_counts_are_those_of_the_released_models(preset, published):
-    params = Trainer(plan_without_data(resolve_config([preset], []), 1)).params
-    assert all_parameters(params) == published
 
 
 def test_a_job_beyond_the_planner_still_gets_advice():

@@ -8,11 +8,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
+from commands import by_hand, free_port, started
 from fake_bucket import fake_bucket
 from formats import write
 from helpers import arguments, plan_for, sizes
@@ -24,30 +24,6 @@ from llmtrain.trainer.step import Trainer
 
 JOB = ["train", *arguments("llama", "train.dtype=float32", "train.eval_sequences=8", "run.dir=run")]
 ENDLESS = [*JOB, "--devices", "2", "train.steps=100000"]  # one program for most tests, so that it compiles once
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-@contextmanager
-def started(*launches):
-    """Each launch is a command and its own environment variables."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [psutil.Popen(list(map(str, words)), env=os.environ | own, **options) for words, own in launches]
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                process.kill()
-            process.wait()
-
-
-def by_hand(executable, *jobs):
-    address = ["--coordinator", f"127.0.0.1:{free_port()}", "--hosts", len(jobs)]
-    return started(*(([executable, *job, *address, "--host-id", index], {}) for index, job in enumerate(jobs)))
 
 
 def under_slurm(command, local_ids, own=None):

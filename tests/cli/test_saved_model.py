@@ -1,12 +1,12 @@
 import json
 import shutil
-import socket
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import arguments, plan_for, write_jsonl
+from commands import by_hand
+from formats import write
+from helpers import arguments, plan_for
 from pretrained import invoke, random_model
 from safetensors.numpy import load_file
 
@@ -18,8 +18,8 @@ from llmtrain.trainer.saved_model import SavedModel
 def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metrics):
     random_model("source", "llama")
     Path("source/chat_template.jinja").write_text("{{ messages }}")
-    write_jsonl("train.jsonl", ["the same words again"] * 50)
-    write_jsonl("held-out.jsonl", ["the same words"])
+    write("train.jsonl", ["the same words again"] * 50)
+    write("held-out.jsonl", ["the same words"])
     job = "model.init_from=source data.path=train.jsonl data.eval_path=held-out.jsonl run.dir=run optimizer.name=muon"
     job = ["train", *job.split(), "train.steps=4", "train.seq_len=16", "train.dtype=float32"]
     before = json.loads(invoke("eval", "source", "data.path=held-out.jsonl", "--json").stdout)
@@ -54,7 +54,7 @@ def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metric
 
 
 def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
-    write_jsonl("ids.jsonl", [list(range(40))] * 20)
+    write("ids.jsonl", [list(range(40))] * 20)
     llmtrain("train", *arguments("llama", "data.path=ids.jsonl", "train.steps=1", "run.dir=run"))
     assert "data.tokenizer=NAME" in invoke("generate", "run", "--prompt", "a", code=2).stderr
     assert "No tokenizer was written" in invoke("export", "run", "--to", "model").stdout
@@ -63,7 +63,7 @@ def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
         SavedModel.open("run").eval_plan(devices=1)
     Path("ids.jsonl").unlink()
     with pytest.raises(UserError, match="which tokenizer"):
-        SavedModel.open("run", overrides=[f"data.path={write_jsonl('text.jsonl', ['a'])}"]).eval_plan(devices=1)
+        SavedModel.open("run", overrides=[f"data.path={write('text.jsonl', ['a'])}"]).eval_plan(devices=1)
     assert not SavedModel.open("run", overrides=["data.tokenizer=bytes"]).lacks_tokenizer
 
 
@@ -86,13 +86,11 @@ def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token():
 )
 def test_two_hosts_read_their_own_shards_and_give_the_result_of_one(executable, command):
     random_model("model", "llama")
-    write_jsonl("held-out.jsonl", [f"row {number} " * 40 for number in range(5)])
+    write("held-out.jsonl", [f"row {number} " * 40 for number in range(5)])
     name, *options = command.split()
     words = [name, "model", *options, "--json"]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--hosts", "2", "--host-id"]
-    hosts = [subprocess.Popen([executable, *words, *job, host], stdout=subprocess.PIPE, text=True) for host in "01"]
-    first, second = (host.communicate()[0] for host in hosts)
+    with by_hand(executable, words, words) as hosts:
+        first, second = (host.communicate()[0] for host in hosts)
     assert [host.returncode for host in hosts] == [0, 0] and not second
     together, alone = json.loads(first), json.loads(invoke(*words).stdout)
     assert together["tokens"] == alone["tokens"]

@@ -5,13 +5,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from commands import invoke
 from formats import FORMATS, write, write_tfds
 from helpers import plan_for
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from llmtrain.cli.app import app
 from llmtrain.data.datasets import builtin_corpora
 from llmtrain.data.discovery import find_files
 from llmtrain.data.sharding import compute_file_sharding
@@ -23,9 +22,7 @@ def names(files):
 
 
 def output(*words):
-    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in invoke(*words).stdout.splitlines()]
 
 
 def assert_read_as_planned(path, hosts, texts):

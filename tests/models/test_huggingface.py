@@ -1,11 +1,11 @@
 import json
-import math
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import plan_for, sizes, trainer_for
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,12 +20,17 @@ from llmtrain.models.weights import named_variables
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.preset_file import load_preset, shipped_presets
 from llmtrain.presets.schema import ModelConfig
+from llmtrain.trainer.cost import active_parameters, all_parameters
 from llmtrain.trainer.plan import resolve_config
 from llmtrain.trainer.step import Trainer
 
 
 def preset(name, **changes):
     return ModelConfig(**{"vocab_size": 320, "max_length": 512} | load_preset(name)["model"] | changes)
+
+
+def parameters(name):
+    return named_variables(Decoder(preset(name)), nnx.Param)
 
 
 def edit_config(folder, **changes):
@@ -49,19 +54,24 @@ def read(folder, *overrides, devices=1):
     {
         "llama2-7b": 6.74,
         "llama2-70b": 69.0,
+        "llama3-8b": 8.03,
         "llama3.1-8b": 8.03,
         "llama3.1-70b": 70.6,
         "smollm2-135m": 0.135,
         "qwen3-8b": 8.19,
-        "qwen3-30b-a3b": 30.5,
         "qwen3-235b-a22b": 235,
         "mixtral-8x7b": 46.7,
-        "deepseek3-671b": 671,
     }.items(),
 )
 def test_presets_have_their_published_sizes(name, billions):
-    count = sum(math.prod(each.shape) for each in named_variables(Decoder(preset(name))).values())
+    count = all_parameters(parameters(name))
     assert float(f"{count / 1e9:.3g}") == billions
+
+
+def test_presets_have_the_exact_counts_of_the_released_weights():
+    counts = {"deepseek3-671b": 671_026_404_352, "llama3-70b": 70_553_706_496, "qwen3-30b-a3b": 30_532_122_624}
+    assert {name: all_parameters(parameters(name)) for name in counts} == counts
+    assert round(active_parameters(preset("deepseek3-671b"), parameters("deepseek3-671b")) / 1e9, 2) == 37.55
 
 
 @pytest.mark.parametrize("name", shipped_presets("models"))

@@ -52,6 +52,7 @@ def test_matmul(platform, dtype, tolerance, shapes):
         ([[5, 20, 12], [30]], 4, 1, 8, 8),  # a length that the block does not divide, and padding
         ([[17, 15], [16, 16]], 2, 2, 12, 8),  # early key blocks are skipped; MLA's unequal sizes
         ([[3, 4]], 1, 1, 8, 64),
+        ([[1, 3]], 1, 1, 8, 1),
     ],
 )
 def test_attention(dtype, tolerance, documents, heads, kv_heads, value_dim, block):
@@ -111,7 +112,7 @@ def test_loss_never_holds_all_logits():
 @pytest.mark.parametrize(
     "experts",
     [
-        np.repeat([[0], [2]], 8, axis=0),  # loads of 8, 0, 8, 0
+        np.repeat([[0], [2]], 8, axis=0),  # loads of 8, 0, 8, 0, 0, ...
         np.full((40, 1), 3),
         np.argsort(np.random.default_rng(0).random((97, 16)))[:, :2],
         np.array([[1, 0], [16, 16], [15, 1], [16, 16]]),  # 16 marks padding
@@ -133,6 +134,14 @@ def test_experts_for_any_routing(choices):
     experts = np.reshape(choices, (15, 2))
     x, *rest = normal((15, 3), experts.shape, (8, 3, 2, 2), (8, 2, 3))
     np.testing.assert_allclose(_tiled(x, experts, *rest), naive.routed_experts(x, experts, *rest), atol=1e-5)
+
+
+def test_padding_never_reaches_the_experts_gradients():
+    experts = np.array([[1, 0], [3, 1], [2, 0], [8, 8]])
+    x, *rest = normal((4, 3), experts.shape, (8, 3, 2, 2), (8, 2, 3))
+    clean = value_and_grads(lambda x, *rest: _tiled(x, experts, *rest), x, *rest)
+    x[-1] = np.nan
+    assert_close(value_and_grads(lambda x, *rest: _tiled(x, experts, *rest), x, *rest), clean, 0)
 
 
 def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):

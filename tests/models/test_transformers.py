@@ -8,7 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import arguments, assert_close, normal, plan_for, write_jsonl
+from formats import write
+from helpers import arguments, assert_close, normal, plan_for
 from pretrained import add_tokenizer, invoke, write_model
 
 from llmtrain.data.packing import pack
@@ -158,7 +159,7 @@ def test_a_pipelined_run_evaluates_generates_and_exports_what_transformers_compu
     mesh = "--devices", 2, "parallelism.stage=2"
     llmtrain("train", *job, *mesh, "run.dir=run")
     llmtrain("export", "run", "--to", "model")
-    write_jsonl("held-out.jsonl", texts)
+    write("held-out.jsonl", texts)
     loss, tokens = oracle("text_loss", Path("model"), texts, 24)
     report = json.loads(invoke("eval", "run", *mesh, "data.path=held-out.jsonl", "--json").stdout)
     assert (report["loss"], report["tokens"]) == (pytest.approx(loss, abs=1e-5), tokens)

@@ -1,8 +1,5 @@
 """Small jobs, batches and comparisons that several test files use."""
 
-import json
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,8 +87,3 @@ def temporary_bytes(function, *inputs):
     """What the compiled gradient of `function` needs beyond its inputs and outputs."""
     gradient = jax.grad(lambda *inputs: function(*inputs).sum(), argnums=range(len(inputs)))
     return jax.jit(gradient).lower(*inputs).compile().memory_analysis().temp_size_in_bytes
-
-
-def write_jsonl(path, texts):
-    Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return path

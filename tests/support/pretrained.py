@@ -3,11 +3,10 @@
 from pathlib import Path
 from unittest.mock import patch
 
+import commands
 import numpy as np
 from helpers import random_weights, trainer_for
-from typer.testing import CliRunner
 
-from llmtrain.cli.app import app
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.models.huggingface.config import to_fields
 from llmtrain.models.huggingface.writer import write_weights
@@ -18,9 +17,7 @@ def invoke(name, *words, code=0):
     """Runs eval, generate or export in this process, which saves starting JAX. One device, unless words name more."""
     devices = ["--devices", "1"] * (name != "export")
     with patch("llmtrain.trainer.devices.simulate_devices"):
-        result = CliRunner().invoke(app, [name, *devices, *map(str, words), "run.compile_cache=null"])
-    assert result.exit_code == code, (result.output, result.exception)
-    return result
+        return commands.invoke(name, *devices, *words, "run.compile_cache=null", code=code)
 
 
 def add_tokenizer(folder):

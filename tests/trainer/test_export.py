@@ -1,4 +1,5 @@
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -29,9 +30,8 @@ def saved():
     folder = RunFolder("run")
     folder.path.mkdir()
     folder.write_record(trainer.plan.record())
-    checkpoints = Checkpoints(folder, keep=1)
-    checkpoints.save(1, state, {})
-    checkpoints.close()
+    with closing(Checkpoints(folder, keep=1)) as checkpoints:
+        checkpoints.save(1, state, {})
     return folder, trainer, state.params | state.router
 
 

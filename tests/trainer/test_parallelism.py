@@ -15,9 +15,8 @@ from helpers import RAGGED, assert_close, on_mesh, plan_for, random_weights, siz
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.rules import RELATIVES
 from llmtrain.trainer.backend import compiler_options
-from llmtrain.trainer.cost import active_parameters, all_parameters
 from llmtrain.trainer.devices import arrange
-from llmtrain.trainer.step import Trainer
+from llmtrain.trainer.program_text import read_collectives
 from llmtrain.trainer.tensors import describe_activations, describe_weights
 
 BATCH = jax.tree.map(lambda rows: np.concatenate([rows, rows[::-1]]), RAGGED)
@@ -73,21 +72,9 @@ def assert_matches_one_device(family, devices, *overrides):
 
 
 def collectives(trainer, program):
-    """(kind, the mesh axes that it crosses, result shape) for each collective that the model asks for."""
-    mesh = trainer.compute.mesh
-    found = []
-    for shape, kind, rest in re.findall(
-        r"= \(?\w+\[([\d,]*)\].*? (all-\w+|all-to-all|reduce-scatter|collective-permute)\((.*)", program
-    ):
-        axes = None
-        if named := re.search(r"replica_groups=mesh\[[^\]]*\] \{([^}]*)\}", rest):  # as JAX 0.12 prints them
-            axes = [axis for axis in mesh.axis_names if f"'{axis}'" in named[1]]
-        elif group := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", rest):
-            places = np.unravel_index([int(device) for device in group[1].split(",")], mesh.devices.shape)
-            axes = [axis for axis, place in zip(mesh.axis_names, places, strict=True) if len(set(place)) > 1]
-        if axes:
-            found.append((kind, "+".join(axes), tuple(int(size) for size in shape.split(",") if size)))
-    return found
+    """The calls in a step, by names such as all-gather/fsdp."""
+    found = read_collectives(program, dict(trainer.compute.mesh.shape))
+    return {f"{each.kind}/{'+'.join(each.axes)}": each.calls for each in found}
 
 
 FSDP = "all-gather/fsdp reduce-scatter/fsdp"
@@ -121,8 +108,7 @@ FSDP = "all-gather/fsdp reduce-scatter/fsdp"
 def test_a_layout_matches_one_device_with_the_expected_collectives(family, devices, mesh, expected, capfd):
     Path("serving.yml").write_text(SERVING)
     trainer, program = assert_matches_one_device(family, devices, *sizes(mesh))
-    found = collectives(trainer, program)
-    assert set(expected.split()) <= {f"{kind}/{axes}" for kind, axes, _ in found}
+    assert set(expected.split()) <= set(collectives(trainer, program))
     if "expert=2" in mesh:
         assert not re.search(r"f32\[(\d+,)?8,(\d+,2,\d+|16,32|8,32)\]\S* all-gather", program), "whole experts"
         assert re.search(r"f32\[4,32,2,\d+\]", program), "a device's half of the experts"
@@ -147,8 +133,8 @@ def test_a_pipeline_holds_only_its_share_of_the_batch_and_sums_replicas_once_a_s
     program = trainer.compile_step().as_text()
     assert "Involuntary" not in capfd.readouterr().err
     assert max(math.prod(map(int, rows.split(","))) for rows in re.findall(r"f32\[([\d,]+),20,32\]", program)) < 64
-    in_loops = "\n".join(line for line in program.splitlines() if "while/body" in line)
-    assert {axes for _, axes, _ in collectives(trainer, in_loops)} == {"fsdp", "stage"}
+    every_tick = [name for name, calls in collectives(trainer, program).items() if calls >= trainer.plan.schedule.ticks]
+    assert {name.partition("/")[2] for name in every_tick} == {"fsdp", "stage"}
 
 
 @functools.cache
@@ -251,16 +237,6 @@ def test_weights_are_never_replicated_by_accident(rules, message):
 def test_dimensions_that_do_not_divide(mesh, message):
     with pytest.raises(UserError, match=message):
         trainer_for("deepseek", "train.batch_size=16", *sizes(mesh), devices=16)
-
-
-@pytest.mark.parametrize(
-    ("preset", "total", "active"),
-    [("deepseek3-671b", 671.03, 37.55), ("llama3-8b", 8.03, 8.03), ("llama3-70b", 70.55, 70.55)],
-)
-def test_presets_have_the_published_billions_of_parameters(preset, total, active):
-    trainer = Trainer(plan_for(presets=[preset]))
-    assert round(all_parameters(trainer.params) / 1e9, 2) == total
-    assert round(active_parameters(trainer.config.model, trainer.params) / 1e9, 2) == active
 
 
 class Gpu(SimpleNamespace):

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 import psutil
 import pytest
-from helpers import arguments, plan_for, sizes, trainer_for, write_jsonl
+from formats import write
+from helpers import arguments, plan_for, sizes, trainer_for
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
@@ -60,7 +61,7 @@ def test_a_run_moves_between_meshes_pipelined_or_not():
 
 
 def test_epochs_end_the_run_with_every_token_trained_and_a_checkpoint():
-    path = write_jsonl("a.jsonl", TEXTS)
+    path = write("a.jsonl", TEXTS)
     steps = train(f"data.path={path}", f"data.eval_path={path}", "data.epochs=2", "train.steps=1000")
     assert sum(metrics["tokens"] for metrics in steps) == 2 * sum(len(text) + 1 for text in TEXTS)
     assert saved_steps() == [len(steps)]
@@ -69,7 +70,7 @@ def test_epochs_end_the_run_with_every_token_trained_and_a_checkpoint():
 
 
 def test_a_different_run_is_refused_and_the_folder_is_left_alone():
-    path = write_jsonl("a.jsonl", TEXTS)
+    path = write("a.jsonl", TEXTS)
     train(f"data.path={path}", stop_at=1)
     before = Path("run/run.json").read_text()
     for change in ("model.layers=3", "run.seed=1", "train.batch_size=4"):
@@ -77,12 +78,12 @@ def test_a_different_run_is_refused_and_the_folder_is_left_alone():
             train(change)
     with pytest.raises(UserError, match=r"data\.path: was a\.jsonl .*, now synthetic"):
         train("data.path=synthetic")
-    write_jsonl(path, [*TEXTS[:-1], TEXTS[-1].upper()])
+    write(path, [*TEXTS[:-1], TEXTS[-1].upper()])
     with pytest.raises(UserError, match=r"data\.path: was a\.jsonl"):
         train()
     assert Path("run/run.json").read_text() == before
 
-    shutil.move(write_jsonl(path, TEXTS), Path("run"))
+    shutil.move(write(path, TEXTS), Path("run"))
     with opened("data.path=run/a.jsonl", "optimizer.learning_rate=0.5") as run:
         assert run.step == 1
         assert "Changed optimizer.learning_rate: was 0.0076, now 0.5" in run.notes
@@ -201,10 +202,10 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
 
 
 def test_a_read_error_saves_before_it_stops():
-    path = write_jsonl("a.jsonl", TEXTS)
+    path = write("a.jsonl", TEXTS)
     with pytest.raises(UserError, match="changed while"), opened(f"data.path={path}", "train.steps=1000") as run:
         for _ in run.train(None):
-            write_jsonl(path, TEXTS[:1])
+            write(path, TEXTS[:1])
     assert saved_steps() == [run.step]
 
 
@@ -221,9 +222,8 @@ def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight():
         lambda x: jax.device_put(rng.normal(size=x.shape).astype(x.dtype), x.sharding), trainer.abstract_state
     )
     folder = RunFolder("saved")
-    checkpoints = Checkpoints(folder, keep=1)
-    checkpoints.save(1, state, {"0": [1, 2, 3, 4]})
-    checkpoints.close()
+    with closing(Checkpoints(folder, keep=1)) as checkpoints:
+        checkpoints.save(1, state, {"0": [1, 2, 3, 4]})
     restored, position, _ = restore(folder, trainer.abstract_state, Hosts())
     jax.tree.map(np.testing.assert_array_equal, restored, state)
     assert position == {"0": [1, 2, 3, 4]}

@@ -30,9 +30,9 @@ class Network:
     def __init__(self, layout: Layout, chip: Chip) -> None:
         self.layout, self.chip, self.price = layout, chip, cache(self._price)
         self.local, room = {}, layout.devices // math.prod(layout.slices) if chip.torus else chip.node
-        for (axis, size), across in reversed(list(zip(layout.mesh, layout.slices, strict=True))):
-            self.local[axis] = math.gcd(size // across, room) if layout.devices > room else size // across
-            room = room // self.local[axis] if self.local[axis] == size // across else 1
+        for axis, size in reversed(layout.within_a_slice.items()):
+            self.local[axis] = math.gcd(size, room) if layout.devices > room else size
+            room = room // self.local[axis] if self.local[axis] == size else 1
 
     def seconds(self, traffic: Traffic, scale: float = 1) -> list[tuple[str, float]]:
         prices = [(self.price(kind, axes), size) for (kind, axes), size in traffic.items() if axes and size]
