@@ -2,7 +2,7 @@
 
     python benchmarks/planner_memory.py [NUMBER]...
 
-prints the tables of docs/planning.md, or only the numbered rows, and fails if a figure is more than 15% off or a
+prints a row for each job, or for the numbered ones, and fails if a figure is more than 15% off or a
 first choice does not fit.
 """
 

@@ -1,5 +1,6 @@
 """Consoles that print users' text as it is, and the form in which errors reach them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,7 +17,9 @@ MEMORY_ADVICE = "Raise train.grad_accum, set train.remat=full, use more devices,
 
 
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    # mpirun gives its ranks a terminal, wherever its own output goes.
+    terminal = False if "OMPI_COMM_WORLD_SIZE" in os.environ else None
+    console = Console(stderr=stderr, force_terminal=terminal, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, 160)
     return console

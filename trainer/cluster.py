@@ -52,7 +52,7 @@ def join(place: Address | str, timeout: float) -> Hosts:
     from llmtrain.trainer import gloo
 
     if place == "kubernetes" and not find_spec("kubernetes"):
-        raise UserError("Joining a Kubernetes job needs `pip install jax[k8s]`. To train alone, add --hosts 1.")
+        raise UserError("Joining a Kubernetes job needs llmtrain[k8s] installed. To train alone, add --hosts 1.")
     how: dict[str, Any] = {"cluster_detection_method": None if place == "kubernetes" else place}  # it has no name
     local = isinstance(place, Address) and place.coordinator.startswith(f"{LOOPBACK}:")
     if isinstance(place, Address):

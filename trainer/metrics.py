@@ -66,7 +66,7 @@ def _start_wandb(folder: RunFolder, config: Config) -> Any:
     try:
         import wandb
     except ImportError:
-        raise UserError("run.wandb_project needs `pip install wandb`. Install it, or set the key to null.") from None
+        raise UserError("run.wandb_project needs llmtrain[wandb]. Install it, or set the key to null.") from None
     if not (identity := folder.path / "wandb-id").exists():
         identity.write_text(secrets.token_hex(8))
     try:

@@ -114,11 +114,13 @@ def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
     derived = tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None)
     rows = config.train.rows // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
     schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
-    notes += tuple(_warnings(config, corpus, schedule, hosts))
+    notes += tuple(_warnings(config, tokenizer, corpus, schedule, hosts))
     return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived)
 
 
-def _warnings(config: Config, corpus: Corpus | None, schedule: Schedule | None, hosts: int) -> Iterator[str]:
+def _warnings(
+    config: Config, tokenizer: Tokenizer, corpus: Corpus | None, schedule: Schedule | None, hosts: int
+) -> Iterator[str]:
     lanes, epochs = config.train.rows, config.data.epochs
     if corpus:
         yield from filter(None, (source.slow_layout(hosts, lanes) for source in corpus.sources))
@@ -126,6 +128,11 @@ def _warnings(config: Config, corpus: Corpus | None, schedule: Schedule | None, 
         yield (
             "With so few rows for each row of the batch, data.epochs will end on many steps that are partly padding. "
             "inspect-data --throughput shows the fill; a smaller train.batch_size raises it."
+        )
+    if corpus and not corpus.holds_ids and (config.model.vocab_size or 0) > 2 * tokenizer.vocab_size:
+        yield (
+            f"The tokenizer ({config.data.tokenizer}) has {tokenizer.vocab_size:,} ids, so most of the model's "
+            f"{config.model.vocab_size:,} will never occur. Set data.tokenizer to the model's own."
         )
     if (config.optimizer.warmup_steps or 0) > config.train.steps:
         yield "The warm-up is longer than the run, so the learning rate never reaches its peak."

@@ -149,6 +149,7 @@ def test_a_job_starts_under_mpirun(executable, read_metrics):
         shown, errors = job.communicate()
     assert job.returncode == 0, errors
     assert shown.count("2 hosts") == shown.count("Stopped at step 2") == 1 and len(read_metrics("run")) == 2
+    assert "\x1b" not in shown
 
 
 def test_a_job_starts_under_slurm_in_one_new_folder(executable, read_metrics):

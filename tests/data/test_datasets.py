@@ -178,3 +178,9 @@ def test_the_plan_says_when_a_layout_makes_sharing_a_file_slow(name, group, advi
     path = f"data.path={write(name, ['a'] * 320, group)}"
     assert [advice in note for note in plan_for(path, devices=16, hosts=16).notes] == [True] * bool(advice)
     assert plan_for(path).notes == ()
+
+
+def test_a_model_preset_without_its_tokenizer_gets_a_warning():
+    (note,) = plan_for(presets=["llama3-8b"]).notes
+    assert "most of the model's 128,256 will never occur" in note
+    assert plan_for("data.path=synthetic", presets=["llama3-8b"]).notes == ()

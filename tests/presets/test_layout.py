@@ -35,6 +35,7 @@ def test_a_later_mesh_preset_keeps_only_the_sizes_of_its_own_axes():
     [
         ("fsdp=4", "takes 4 devices, not 8"),
         ("tensor=3", "takes 6 devices, not 8"),
+        ("tensor=3 fsdp=-1", "takes a multiple of 3 devices, not 8"),
         ("fdsp=8", r"Did you mean fsdp\?"),
         ("fsdp=-1 data=-1", "at most one"),
         ("dcn_parallelism.data=0", "greater than 0"),

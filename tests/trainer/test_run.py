@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import sys
 from contextlib import closing
@@ -192,6 +193,20 @@ def test_a_folder_from_another_tool_or_a_later_release_is_refused():
     Path("run/run.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match="Upgrade"):
         train()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "adam", "others"),
+    [
+        ("adamw", "adam", []),
+        ("muon", "muon.inner_states.adam.inner_state", ["muon.inner_states.matrices.inner_state.0.trace"]),
+    ],
+)
+def test_the_stored_names_of_the_optimizers_state_do_not_follow_a_change_in_optax(optimizer, adam, others):
+    state = trainer_for("llama", f"optimizer.name={optimizer}").stored_state
+    weights = "|".join(state.params)
+    kinds = {re.sub(rf"\.({weights})$", "", name) for name in by_name(state) if name.startswith("optimizer")}
+    assert kinds == {f"optimizer.{kind}" for kind in [f"{adam}.count", f"{adam}.mu", f"{adam}.nu", *others]}
 
 
 def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
