@@ -81,9 +81,10 @@ def _describe(planner: "Planner", candidate: "Candidate") -> dict[str, Any]:
 
 
 def nothing_fits(least_bytes: int, topology: Topology) -> str:
+    least, capacity = map(filesize.decimal, (least_bytes, topology.chip.capacity))
     return (
-        f"The leanest layout found for {topology} needs about {filesize.decimal(least_bytes)} a device, which is "
-        f"too much for {filesize.decimal(topology.chip.capacity)} with a safe margin. Use more devices, or a smaller model or train.seq_len."
+        f"The leanest layout found for {topology} needs about {least} a device, which does not fit in {capacity} with "
+        "a safe margin. Use more devices, or a smaller model or train.seq_len."
     )
 
 

@@ -165,7 +165,7 @@ def resolve_layout(config: Config, devices: int) -> Layout:
     layout = Layout(mesh, with_inherited(config.logical_axis_rules), config.data_sharding[0], slices)
     if layout.devices != devices:
         sizes = " ".join(given) or "no sizes given"
-        takes = f"a multiple of {fewest_devices(config)}" if open_axes else layout.devices
+        takes = f"a multiple of {layout.devices // within[axis]}" if open_axes else layout.devices
         raise DeviceCountError(f"The mesh ({sizes}) takes {takes} devices, not {devices}.", config, devices)
     length_axes = next((rule.axes for rule in layout.rules if rule.name == "activation_length"), ())
     if config.context_sharding and config.context_sharding not in length_axes:
