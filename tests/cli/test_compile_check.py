@@ -181,7 +181,7 @@ def test_suggestions_keep_what_the_user_gave():
 
 def test_suggest_says_when_it_has_no_answer():
     assert "needs a cluster" in invoke("shard-plan", "--suggest", code=2).stderr
-    for size, message in ((0, "must be 1 or more"), (3, "takes 6 devices, not 8")):
+    for size, message in ((0, "must be 1 or more"), (3, "takes a multiple of 3 devices, not 8")):
         assert (
             message
             in invoke("shard-plan", "--suggest", "--topology=h100:8", f"parallelism.tensor={size}", code=2).stderr
