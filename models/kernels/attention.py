@@ -95,7 +95,7 @@ def _forward(
     q: Array, k: Array, v: Array, spans: _Visible, scale: float, block: int, platform: str
 ) -> tuple[Array, Any]:
     all_queries, keys, values, all_visible = _in_blocks(q, k, v, spans, block)
-    narrowed, size = partial(_narrow, q.dtype, platform), keys.shape[3]
+    narrowed = partial(_narrow, q.dtype, platform)
     values_transposed = values.swapaxes(-1, -2)
 
     def query_block(inputs: tuple[Array, _Visible]) -> tuple[Array, Array]:
@@ -113,7 +113,7 @@ def _forward(
         batch, heads, rows, _ = queries.shape
         zeros = jnp.zeros((batch, heads, 1, rows))
         start = (zeros + MASKED, zeros, jnp.zeros((batch, heads, v.shape[-1], rows)))
-        peak, total, out = lax.fori_loop(*visible.key_blocks(size), add_key_block, start)
+        peak, total, out = lax.fori_loop(*visible.key_blocks(keys.shape[3]), add_key_block, start)
         return settle(narrowed(out / total).swapaxes(-1, -2)), peak * scale + jnp.log(total)
 
     out, log_total = lax.map(query_block, (all_queries, all_visible))
@@ -125,7 +125,7 @@ def _backward(scale: float, block: int, platform: str, saved: Any, d_out: Array)
     q, k, v, spans, out, log_total = saved
     all_queries, keys, values, all_visible = _in_blocks(q, k, v, spans, block)
     keys_transposed = keys.swapaxes(-1, -2)
-    narrowed, size = partial(_narrow, q.dtype, platform), keys.shape[3]
+    narrowed = partial(_narrow, q.dtype, platform)
     in_blocks = partial(_to_blocks, block=block, kv_heads=k.shape[2])
     mean_d_weight = in_blocks(sum_along(out.astype(jnp.float32) * d_out, -1)).swapaxes(-1, -2)
 
@@ -146,7 +146,7 @@ def _backward(scale: float, block: int, platform: str, saved: Any, d_out: Array)
             )
 
         start = (jnp.zeros(queries.swapaxes(-1, -2).shape), *d_kv)
-        d_q, d_k, d_v = lax.fori_loop(*visible.key_blocks(size), add_key_block, start)
+        d_q, d_k, d_v = lax.fori_loop(*visible.key_blocks(keys.shape[3]), add_key_block, start)
         return (d_k, d_v), settle(narrowed(d_q).swapaxes(-1, -2))
 
     by_query = all_visible, all_queries, in_blocks(d_out), log_total, mean_d_weight

@@ -23,7 +23,7 @@ class Blocks(NamedTuple):
     launch: Launch
 
 
-BLOCKS = Blocks(128, 256, 64, Launch(8, 3))  # the fastest on an H100, for the product and for both gradients
+BLOCKS = Blocks(128, 256, 64, Launch(8, 3))  # measured on an H100
 
 
 def grouped_matmul(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks) -> Array:

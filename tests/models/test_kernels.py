@@ -129,10 +129,11 @@ def test_routed_experts(platform, dtype, tolerance, experts):
 _tiled = jax.jit(partial(tiled_experts, tile=4, together=2, platform="cpu"))
 
 
-@given(st.lists(st.integers(0, 8), min_size=30, max_size=30))
-def test_experts_for_any_routing(choices):
-    experts = np.reshape(choices, (15, 2))
-    x, *rest = normal((15, 3), experts.shape, (8, 3, 2, 2), (8, 2, 3))
+@pytest.mark.parametrize("count", [5, 8], ids=["one-at-a-time", "in-pairs"])
+@given(data=st.data())
+def test_experts_for_any_routing(count, data):
+    experts = np.reshape(data.draw(st.lists(st.integers(0, count), min_size=30, max_size=30)), (15, 2))
+    x, *rest = normal((15, 3), experts.shape, (count, 3, 2, 2), (count, 2, 3))
     np.testing.assert_allclose(_tiled(x, experts, *rest), naive.routed_experts(x, experts, *rest), atol=1e-5)
 
 

@@ -16,7 +16,7 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.rules import RELATIVES
 from llmtrain.trainer.backend import compiler_options
 from llmtrain.trainer.devices import arrange
-from llmtrain.trainer.program_text import read_collectives
+from llmtrain.trainer.program_text import KINDS, read_collectives
 from llmtrain.trainer.tensors import describe_activations, describe_weights
 
 BATCH = jax.tree.map(lambda rows: np.concatenate([rows, rows[::-1]]), RAGGED)
@@ -133,8 +133,9 @@ def test_a_pipeline_holds_only_its_share_of_the_batch_and_sums_replicas_once_a_s
     program = trainer.compile_step().as_text()
     assert "Involuntary" not in capfd.readouterr().err
     assert max(math.prod(map(int, rows.split(","))) for rows in re.findall(r"f32\[([\d,]+),20,32\]", program)) < 64
-    every_tick = [name for name, calls in collectives(trainer, program).items() if calls >= trainer.plan.schedule.ticks]
-    assert {name.partition("/")[2] for name in every_tick} == {"fsdp", "stage"}
+    outside_loops = re.sub(rf" ({KINDS})\((?=.*while/body)", " copy(", program)
+    in_loops = collectives(trainer, program).items() - collectives(trainer, outside_loops).items()
+    assert {name.partition("/")[2] for name, _ in in_loops} == {"fsdp", "stage"}
 
 
 @functools.cache
