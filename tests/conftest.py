@@ -8,6 +8,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+ROOT = Path(__file__).parents[1]
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)
 
@@ -55,6 +57,28 @@ def llmtrain(executable):
 @pytest.fixture(scope="session")
 def read_metrics():
     return lambda folder: [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """Calls a function of support/oracle.py, in the environment with real transformers."""
+    python = Path(os.environ.get("LLMTRAIN_ORACLE", ROOT / ".venv/oracle/bin/python"))
+    if not python.exists():
+        pytest.skip("needs `make oracle`")
+    command = [python, "-P", ROOT / "tests/support/oracle.py"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+
+        def ask(name, *given):
+            plain = lambda value: str(value.absolute()) if isinstance(value, Path) else value.tolist()  # noqa: E731
+            print(json.dumps([name, given], default=plain), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            assert "error" not in answer, answer["error"]
+            return answer["result"]
+
+        yield ask
 
 
 def pytest_addoption(parser):

@@ -1,8 +1,6 @@
 """Our models against real transformers, which runs in the environment that `make oracle` makes."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import jax
@@ -19,11 +17,6 @@ from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.rope import embed_positions, softmax_scale
 from llmtrain.models.weights import with_values
 from llmtrain.trainer.step import Trainer
-
-ROOT = Path(__file__).parents[2]
-PYTHON = Path(os.environ.get("LLMTRAIN_ORACLE", ROOT / ".venv/oracle/bin/python"))
-
-pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs `make oracle`")
 
 SHAPE = {
     "vocab_size": 264,
@@ -57,24 +50,6 @@ FAMILIES = {
     "deepseek3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
 }
 IDS = np.random.default_rng(0).integers(0, 264, (2, 41))
-
-
-@pytest.fixture(scope="module")
-def oracle():
-    command = [PYTHON, "-P", ROOT / "tests/support/oracle.py"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as process:
-
-        def ask(name, *given):
-            plain = lambda value: str(value.absolute()) if isinstance(value, Path) else value.tolist()  # noqa: E731
-            print(json.dumps([name, given], default=plain), file=process.stdin, flush=True)
-            answer = json.loads(process.stdout.readline())
-            assert "error" not in answer, answer["error"]
-            return answer["result"]
-
-        yield ask
 
 
 def imported(oracle, fields, *overrides):

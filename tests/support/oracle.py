@@ -77,6 +77,19 @@ def generate(folder, prompt, count):
     return load(folder).generate(**inputs, max_new_tokens=count, do_sample=False)[0].tolist()
 
 
+def tokenize(folder, texts):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    return {
+        "ids": ids,
+        "texts": [tokenizer.backend_tokenizer.decode(each) for each in ids],
+        "vocab_size": max(tokenizer.get_vocab().values()) + 1,
+        "bos": tokenizer.bos_token_id,
+        "eos": tokenizer.eos_token_id,
+        "chat_template": tokenizer.chat_template,
+    }
+
+
 def rotary_scores(fields, q, k, positions):
     """DeepSeek-V3's scaled scores between rotary parts, which are [1, 1, length, size]."""
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
