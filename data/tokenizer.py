@@ -1,32 +1,50 @@
-"""Text to token ids, with each document marked once at its start and once at its end."""
+"""Text to token ids and back."""
 
+import hashlib
+import json
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
-from llmtrain.data.readers.base import Row
+from llmtrain.data.tokenizer_definition import is_role, rebuild, special_tokens
+from llmtrain.data.tokenizer_files import DEFINITION, OLD_SETTINGS, SETTINGS, Json, TokenizerFiles
+from llmtrain.data.tokenizer_marks import CHOSEN_MARKS, MarkFinder, inserted_marks
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.hub import HubError, ModelFiles, json_bytes
-from llmtrain.presets.paths import local_path
+from llmtrain.presets.hub import ModelFiles, json_bytes
+from llmtrain.presets.schema import DataConfig
 
-BESIDE_A_TOKENIZER = ("special_tokens_map.json", "chat_template.jinja", "generation_config.json", "config.json")
+# A model's own tokenizer class may rebuild the tokenizer in another way. This one takes tokenizer.json as it is.
+PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+# An export leaves these out: tokenizer.json already holds their effect, or they are written anew.
+STALE_SETTINGS = (
+    "added_tokens_decoder",
+    "additional_special_tokens",
+    "auto_map",
+    "extra_special_tokens",
+    "fix_mistral_regex",
+    "model_specific_special_tokens",
+    CHOSEN_MARKS,
+)
 
 
 class Tokenizer(ABC):
     vocab_size: int
-    bos: int
-    eos: int
-    fingerprint: str
+    bos: int  # starts a document
+    eos: int  # ends a document, which need not be what ends a turn of a chat
+    fingerprint: str  # changes whenever ids or marks could
     marks_ids = True
 
     @cached_property
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """The tokenizer as the files of a Hugging Face model."""
+
+    def standalone_files(self) -> dict[str, bytes]:
+        """Files whose tokenizer.json gives our ids by itself, without a tokenizer class that rebuilds it."""
+        return self.files
 
     @property
     def stops(self) -> list[int]:
@@ -56,36 +74,6 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         """`foreign` ids were read from a file, not made by this tokenizer."""
-
-    def documents(self, rows: Sequence[Row], vocab_size: int | None, holds_ids: bool) -> list[np.ndarray]:
-        """Each row's ids, marked. An id outside the model's vocabulary is refused, because JAX would not raise."""
-        if holds_ids:  # a null is then an empty list, not an empty text
-            rows = [row._replace(value=np.empty(0, int)) if row.value is None else row for row in rows]
-        encoded = iter(self.encode([row.value or "" for row in rows if not isinstance(row.value, np.ndarray)]))
-        limit, documents = vocab_size or 2**31, []
-        for file, number, value in rows:
-            given = isinstance(value, np.ndarray)
-            ids = value if isinstance(value, np.ndarray) else next(encoded)
-            document = self.mark(ids) if self.marks_ids or not given else ids
-            if (
-                (given or limit < self.vocab_size)
-                and len(document)
-                and not 0 <= document.min() <= document.max() < limit
-            ):
-                raise UserError(
-                    f"{file}, row {number} holds the id {document.min() if document.min() < 0 else document.max()}, "
-                    f"outside the vocabulary of {limit}. Set data.tokenizer or model.vocab_size to fit the data."
-                )
-            documents.append(document.astype(np.int32))
-        return documents
-
-    def mark(self, ids: np.ndarray) -> np.ndarray:
-        """[bos, *ids, eos]. A row that holds its own marks does not get them twice."""
-        ids = ids[1:] if len(ids) and ids[0] == self.bos else ids
-        ids = ids[:-1] if len(ids) and ids[-1] == self.eos else ids
-        document = np.empty(len(ids) + 2, np.int64)  # wide, so that no bad id wraps round into a good one
-        document[0], document[1:-1], document[-1] = self.bos, ids, self.eos
-        return document
 
 
 class ByteTokenizer(Tokenizer):
@@ -121,32 +109,53 @@ class ByteTokenizer(Tokenizer):
             "model": {"type": "BPE", "vocab": vocabulary | marks, "merges": []},
         }
         named = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
-        return {"tokenizer.json": json_bytes(tokenizer), "tokenizer_config.json": json_bytes(named)}
+        return {DEFINITION: json_bytes(tokenizer), SETTINGS: json_bytes(named | PLAIN_CLASS)}
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`source` is a model on the hub, a folder that holds tokenizer.json, or that file."""
+    """Gives the ids of transformers' AutoTokenizer, or with `data.plain_tokenizer` those of tokenizer.json alone."""
 
-    def __init__(self, source: ModelFiles) -> None:
+    def __init__(self, source: ModelFiles, data: DataConfig) -> None:
         import tokenizers
 
-        self.source, self.name = source, source.name
-        is_file = "://" not in self.name and local_path(self.name).is_file()
-        path = local_path(self.name) if is_file else source.path("tokenizer.json")
-        if path is None:
-            raise UserError(f"data.tokenizer: {self.name} has no tokenizer.json. Save one there with save_pretrained.")
-        self.content = path.read_bytes()
+        self.source = files = TokenizerFiles(source)
+        self.is_plain = data.plain_tokenizer
+        self.splits_specials = not self.is_plain and bool(files.read_json(SETTINGS).get("split_special_tokens"))
+        saved = files.definition()
+        self.specials = special_tokens(files, saved)
+        if self.is_plain:
+            text, checksum = files.definition_text(), f"{zlib.crc32(files.content):08x}"
+        else:
+            text = json.dumps(rebuild(files, saved, self.specials), sort_keys=True, check_circular=False)
+            checksum = hashlib.sha256(f"{self.splits_specials} {text}".encode()).hexdigest()[:16]
         try:
-            self.backend = tokenizers.Tokenizer.from_str(self.content.decode("utf-8-sig")).compile()
+            self.backend = tokenizers.Tokenizer.from_str(text).compile()
+            self.vocab_size = max(self.backend.get_vocab().values()) + 1
         except Exception as error:  # the library raises plain Exception
-            raise UserError(f"data.tokenizer: {path} is not a tokenizer.json file: {error}") from None
-        self.vocab_size = max(self.backend.get_vocab().values()) + 1
-        self.bos, self.eos = self._find_marks()
-        self.fingerprint = f"checksum {zlib.crc32(self.content):08x}, bos {self.bos}, eos {self.eos}"
+            raise UserError(
+                f"data.tokenizer: the tokenizers library cannot load {files.path}: {error}. Correct that file. If the "
+                "cause is in a file beside it, data.plain_tokenizer=true leaves those out."
+            ) from None
+
+        self.inserted = inserted_marks(saved.get("post_processor"))
+        marks = MarkFinder(files, self.backend, self.vocab_size)
+        self.own = marks.own(self.specials, self.inserted)
+        self.bos, self.eos = marks.for_documents(self.own, self.inserted, data)
+        self.has_chosen_marks = bool(data.start_token or data.end_token or marks.exported())
+        self.fingerprint = f"checksum {checksum}, bos {self.bos}, eos {self.eos}"
 
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
-        # A tokenizer.json may ask for truncation or padding; either would corrupt packed documents.
-        encodings = self.backend.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
+        try:
+            # A tokenizer.json may ask for truncation or padding; either would corrupt packed documents.
+            encodings = self.backend.encode_batch(
+                texts,
+                add_special_tokens=False,
+                encode_special_tokens=self.splits_specials,
+                padding=None,
+                truncation=None,
+            )
+        except ValueError as error:
+            raise UserError(f"data.tokenizer: {self.source.name} cannot encode the text: {error}") from None
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
@@ -157,51 +166,54 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def prompt(self, text: str) -> list[int]:
         """As in transformers, it starts with a mark only if the tokenizer adds one. It never gets an end mark."""
-        plain = self.encode([text])[0].tolist()
-        adds_bos = self.backend.encode_batch(["a"], padding=None, truncation=None)[0].ids[:1] == [self.bos]
-        return [self.bos, *plain] if not plain or (adds_bos and plain[0] != self.bos) else plain
+        ids, start = self.encode([text])[0].tolist(), self.inserted.start
+        if not ids:
+            return [self.bos]
+        return ids if start in (None, ids[0]) else [start, *ids]
 
     @property
     def stops(self) -> list[int]:
-        listed = None
-        with suppress(HubError):
-            listed = self.source.read_json("generation_config.json").get("eos_token_id")
-        listed = listed if isinstance(listed, list) else [listed]
-        return list(dict.fromkeys([self.eos, *(each for each in listed if isinstance(each, int))]))
+        own = [] if self.own.end is None else [self.own.end]
+        return list(dict.fromkeys([self.eos, *own, *self.source.read_ids("generation_config.json", "eos_token_id")]))
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        named = {"eos_token": self.backend.id_to_token(self.eos)} | self.source.read_json("tokenizer_config.json")
-        files = {"tokenizer.json": self.content, "tokenizer_config.json": json_bytes(named)}
-        for filename in BESIDE_A_TOKENIZER:
-            with suppress(HubError):  # offline, the cache may hold only what tokenizing needs
-                if path := self.source.path(filename):
-                    files[filename] = path.read_bytes()
-        return files
+        return self.source.all()
 
-    def _find_marks(self) -> tuple[int, int]:
-        """Named in tokenizer_config.json, else added by the tokenizer itself, else numbered in config.json."""
-        plain = list(self.encode(["a"])[0])
-        added = self.backend.encode_batch(["a"], padding=None, truncation=None)[0].ids
-        named = self.source.read_json("tokenizer_config.json")
+    def standalone_files(self) -> dict[str, bytes]:
+        files = {name: content for name, content in self.files.items() if name not in OLD_SETTINGS}
+        if not self.is_plain:
+            definition = rebuild(self.source, self.source.definition(), self.specials)
+            files[DEFINITION] = json.dumps(definition, ensure_ascii=False).encode()
+        return files | {SETTINGS: json_bytes(self._standalone_settings())}
 
-        def find(mark: str, end: int) -> int | None:
-            token = named.get(f"{mark}_token")
-            if token := token.get("content") if isinstance(token, dict) else token:
-                return self.backend.token_to_id(token)
-            if added and added[end] not in plain:
-                return added[end]
-            number = self.source.read_json("config.json").get(f"{mark}_token_id")
-            return number[0] if isinstance(number, list) else number
+    def _standalone_settings(self) -> Json:
+        """They name only tokens that tokenizer.json adds, because transformers would add any other."""
+        settings = {
+            key: value
+            for key, value in self.source.read_json(SETTINGS).items()
+            if key not in STALE_SETTINGS and not is_role(key, value)
+        }
+        added = {token.content: token for token in self.backend.added_tokens.values()}
+        if (end := self.backend.id_to_token(self.eos)) in added and added[end].special:
+            settings["eos_token"] = end
+        for role, token in self.specials.by_role.items():
+            if token.content in added or (role == "eos_token" and self.own.end is not None):
+                settings[role if role.endswith("_token") else f"{role}_token"] = token.content
+        if others := [token.content for token in self.specials.others if token.content in added]:
+            settings["additional_special_tokens"] = others
+        if self.is_plain:
+            settings.pop("split_special_tokens", None)
+        if self.has_chosen_marks:
+            settings[CHOSEN_MARKS] = [self.bos, self.eos]
+        return settings | PLAIN_CLASS
 
-        bos, eos = find("bos", 0), find("eos", -1)
-        if eos is None or not all(0 <= mark < self.vocab_size for mark in (bos or 0, eos)):
-            raise UserError(
-                f"data.tokenizer: {self.name} has no end-of-text token in its vocabulary. "
-                'Name one as "eos_token" in a tokenizer_config.json beside tokenizer.json.'
-            )
-        return eos if bos is None else bos, eos
 
-
-def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(ModelFiles(name))
+def load_tokenizer(data: DataConfig) -> Tokenizer:
+    if data.tokenizer and data.tokenizer != "bytes":
+        return HuggingFaceTokenizer(ModelFiles(data.tokenizer), data)
+    if data.start_token or data.end_token:
+        raise UserError(
+            "The bytes tokenizer has fixed marks. Leave out data.start_token and data.end_token, or set data.tokenizer."
+        )
+    return ByteTokenizer()

@@ -50,14 +50,10 @@ def _blocks(saved: SavedModel, model: Decoder) -> Iterator[Block]:
 
 
 def _with_tokenizer(fields: Fields, tokenizer: Tokenizer) -> dict[str, bytes]:
-    files, stops = tokenizer.files, tokenizer.stops
+    files, stops = tokenizer.standalone_files(), tokenizer.stops
     marks = {"bos_token_id": tokenizer.bos, "eos_token_id": stops if len(stops) > 1 else stops[0]}
-    named = json.loads(files["tokenizer_config.json"])
-    named.pop("auto_map", None)
-    # A model's own tokenizer class may rebuild the tokenizer in another way. This one takes tokenizer.json as it is.
-    named |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     generation = json.loads(files.get("generation_config.json", b"{}")) | marks
-    written = {"config.json": fields | marks, "tokenizer_config.json": named, "generation_config.json": generation}
+    written = {"config.json": fields | marks, "generation_config.json": generation}
     return files | {name: json_bytes(content) for name, content in written.items()}
 
 

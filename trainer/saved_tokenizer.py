@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from llmtrain.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer, load_tokenizer
+from llmtrain.data.tokenizer import HuggingFaceTokenizer, Tokenizer, load_tokenizer
 from llmtrain.presets.hub import ModelFiles, model_location
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.run_folder import RunFolder
@@ -19,14 +19,14 @@ def has_tokenizer(folder: RunFolder) -> bool:
 
 def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
     """The name to record, and the tokenizer: the run's copy, unless another is asked for."""
-    if (name := config.data.tokenizer) == "bytes":
-        return name, ByteTokenizer()
+    if (name := config.data.tokenizer or "bytes") == "bytes":
+        return name, load_tokenizer(config.data)
     if config.run.dir and (record := (folder := RunFolder(config.run.dir)).read_record()):
         recorded = record.config["data"]["tokenizer"]
         if model_location(name, recorded) == recorded and folder.has_trained() and has_tokenizer(folder):
             copy = folder.path / FOLDER
-            return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy))
-    return model_location(name), load_tokenizer(name)
+            return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy), config.data)
+    return model_location(name), load_tokenizer(config.data)
 
 
 def save_tokenizer(plan: "Plan", folder: RunFolder) -> None:
