@@ -1,17 +1,30 @@
 """A data file on any file system that fsspec knows, compressed or not."""
 
+import errno
 import io
+import os
 import posixpath
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
 
-from llmtrain.presets.errors import UserError
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 SAMPLES, SAMPLE_BYTES = 16, 16 << 10
+SMALL_REQUEST, LARGE_REQUEST = 64 << 10, 8 << 20
+STAMP_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
+
+
+class ReadFailure(OSError):
+    """The disk or the store did not deliver the bytes. It says nothing about the file's content."""
 
 
 def _is_local(fs: Any) -> bool:
@@ -22,16 +35,28 @@ def _is_local(fs: Any) -> bool:
 class DataFile:
     name: str  # an absolute path or a URL
     size: int
-    stamp: str  # changes when the file does
+    stamp: str  # changes when the file does; empty if the store gives nothing that does
     path: str = field(compare=False)
     fs: Any = field(compare=False)
     known_rows: int | None = field(default=None, compare=False)  # from the data set's own metadata
 
     @classmethod
     def at(cls, fs: Any, path: str) -> "DataFile":
-        info = fs.info(path)  # not a listing's, which may spell the same time in another way
-        stamp = next((info[key] for key in ("ETag", "etag", "mtime", "LastModified", "created") if key in info), "")
-        return cls(path if _is_local(fs) else fs.unstrip_protocol(path), info["size"], str(stamp), path, fs)
+        return cls.listed(fs, {**fs.info(path), "name": path})
+
+    @classmethod
+    def listed(cls, fs: Any, info: dict[str, Any]) -> "DataFile":
+        """From an entry of a listing, with no further request."""
+        path = info["name"]
+        if _is_local(fs):
+            status = os.stat(path)  # noqa: PTH116  A listing describes a link, not its target, and may lack ctime.
+            return cls(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}", path, fs)
+        if info.get("size") is None:  # a web server's listing holds only names
+            info = fs.info(path)
+        stamp = next((info[key] for key in STAMP_KEYS if info.get(key)), "")
+        if isinstance(stamp, datetime):  # a listing may give the same time as a number
+            stamp = stamp.timestamp()
+        return cls(fs.unstrip_protocol(path), info["size"], str(stamp), path, fs)
 
     @property
     def is_local(self) -> bool:
@@ -45,46 +70,110 @@ class DataFile:
     def codec(self) -> str | None:
         return CODECS.get(posixpath.splitext(self.path)[1].lower())
 
-    def check_unchanged(self) -> None:
-        """Row counts and positions hold only for the file as it was found."""
-        with self._as_os_error():
-            now = DataFile.at(self.fs, self.path)
-        if now != self:
-            raise UserError(f"{self.name} changed while it was being read. Restore it, then run the command again.")
+    def now(self) -> "DataFile":
+        """The file as the store describes it at this moment. Raises FileNotFoundError if it is gone."""
+        with self.requesting():
+            self.fs.invalidate_cache(self.path)
+            with suppress(FileNotFoundError):
+                return replace(DataFile.at(self.fs, self.path), known_rows=self.known_rows)
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name)
+
+    def sibling(self, path: str) -> "DataFile | None":
+        with self.requesting(), suppress(FileNotFoundError):
+            return DataFile.at(self.fs, path)
+        return None
 
     def read_bytes(self, start: int, stop: int) -> bytes:
-        with self._as_os_error():
-            return self.fs.cat_file(self.path, max(start, 0), stop) if start < stop else b""
+        """One request. The range may reach past either end of the file."""
+        start, stop = max(start, 0), min(stop, self.size)
+        if start >= stop:
+            return b""
+        with self.requesting():
+            content = self.fs.cat_file(self.path, start=start, end=stop)
+        return content[start:stop] if len(content) > stop - start else content  # a web server may ignore the range
 
     def sampled_checksum(self) -> int:
         """Of the size and of evenly spaced samples, both ends included, for files too large to read at each start."""
         if self.size <= SAMPLES * SAMPLE_BYTES:
             return zlib.crc32(self.read_bytes(0, self.size))
-        starts = ((self.size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES))
-        return zlib.crc32(b"".join(self.read_bytes(start, start + SAMPLE_BYTES) for start in starts), self.size % 2**32)
+        starts = [(self.size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
+        with self.requesting():
+            samples = self.fs.cat_ranges([self.path] * SAMPLES, starts, [start + SAMPLE_BYTES for start in starts])
+            for sample in samples:
+                if isinstance(sample, Exception):
+                    raise sample
+        return zlib.crc32(b"".join(samples), self.size % 2**32)
 
     @contextmanager
-    def open(self, offset: int = 0, codec: str | None = None) -> Iterator[BinaryIO]:
-        """A stream from `offset` in the decompressed bytes."""
-        with self._as_os_error(), ExitStack() as stack:
-            # A remote file system's default is to read tens of megabytes ahead, for each lane.
-            stream = stack.enter_context(self.fs.open(self.path, "rb", block_size=1 << 20))
-            if codec:
-                import pyarrow as pa
-
-                stream = stack.enter_context(io.BufferedReader(pa.CompressedInputStream(stream, codec), 1 << 16))
-                while offset and (skipped := len(stream.read(min(offset, 1 << 20)))):
-                    offset -= skipped
-            elif offset:
-                stream.seek(offset)
-            yield stream
+    def open(self, offset: int = 0, codec: str | None = None, stop: int | None = None) -> Iterator[io.BufferedReader]:
+        """A stream from `offset`, decompressed. Reading is expected to end near `stop`, which sizes the requests."""
+        raw = RangeStream(self, offset, self.size if stop is None else stop)
+        stream: io.BufferedReader = io.BufferedReader(raw, SMALL_REQUEST)
+        try:
+            with stream, _decompressed(stream, codec if self.size else None) as content:
+                yield content
+        except (EOFError, zstd.ZstdError) as error:
+            raise OSError(error) from None
 
     @contextmanager
-    def _as_os_error(self) -> Iterator[None]:
+    def requesting(self) -> Iterator[None]:
         """Each remote file system lets its own client's errors through."""
         try:
             yield
         except Exception as error:
-            if self.is_local or isinstance(error, UserError | ValueError | OSError):
-                raise
-            raise OSError(f"{type(error).__name__}: {' '.join(str(error).split())}") from error
+            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {' '.join(str(error).split())}"
+            raise ReadFailure(getattr(error, "errno", None) or errno.EIO, reason, self.name) from error
+
+
+class RangeStream(io.RawIOBase):
+    """Reads ahead towards `stop`, or not at all without one. A file system's own streams can only guess how far."""
+
+    def __init__(self, file: DataFile, position: int = 0, stop: int | None = None) -> None:
+        self.file, self.position, self.stop = file, position, stop
+        self.block, self.block_start = memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.file.size}[whence]
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        """All that is asked for, as Arrow expects, with no memory set aside for more than the file holds."""
+        parts, left = [], self.file.size if size < 0 else size
+        while left and (part := self._take(left)):
+            parts.append(part)
+            left -= len(part)
+        return b"".join(parts)
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._take(len(buffer))
+        buffer[: len(part)] = part
+        return len(part)
+
+    def _take(self, most: int) -> memoryview:
+        if not 0 <= self.position - self.block_start < len(self.block):
+            self.block = memoryview(self.file.read_bytes(self.position, self.position + self._request(most)))
+            self.block_start = self.position
+        part = self.block[self.position - self.block_start :][:most]
+        self.position += len(part)
+        return part
+
+    def _request(self, needed: int) -> int:
+        """Up to the expected end, and beyond it in sizes that double."""
+        return needed if self.stop is None else min(abs(self.stop - self.position) + SMALL_REQUEST, LARGE_REQUEST)
+
+
+def _decompressed(stream: io.BufferedReader, codec: str | None) -> io.BufferedReader:
+    if codec is None:
+        return stream
+    if codec == "zstd":  # Arrow's decoder refuses the long windows of `zstd --long`
+        longest_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+        return io.BufferedReader(zstd.ZstdFile(stream, options=longest_window), SMALL_REQUEST)
+    import pyarrow as pa
+
+    return io.BufferedReader(pa.CompressedInputStream(stream, codec), SMALL_REQUEST)

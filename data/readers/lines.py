@@ -1,97 +1,78 @@
-"""Text and JSONL: one row a line. Blank lines are not rows."""
+"""One row a line, with any line ending. Blank lines are not rows."""
 
 import io
-import zlib
-from array import array
-from collections.abc import Iterator
-from itertools import filterfalse, islice
-from typing import Any
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
-import numpy as np
-from pydantic_core import from_json
+from llmtrain.data.readers.base import BadRow, Extent, Reader, Row, byte_extents
+from llmtrain.data.readers.text import NOT_UTF8, join_and_cut, line_number, utf8_pieces
 
-from llmtrain.data.files import DataFile
-from llmtrain.data.index import RowIndex
-from llmtrain.data.readers.base import COMPRESSED_ADVICE, BadRow, Reader, Value, no_such_column, wrong_kind
+BLOCK = 1 << 16
+LONG_LINE = 16 << 20  # bytes; a longer one comes in fragments, as one emoji makes Python hold 4 bytes a character
+BLANK = re.compile(rb"(\xef\xbb\xbf)?[ \t\n]*+")
+
+Line = bytes | bytearray
 
 
-class TextReader(Reader):
+class LineReader(Reader):
     format = "text"
 
-    def __init__(self, file: DataFile, column: str, cache_dir: str | None) -> None:
-        self.file, self.name, self.column = file, file.name, column
-        self.index = RowIndex(cache_dir, file, f"{self.format} column {column}", self._scan)
-        self.rows, self.row_bytes, self.checksum = self.index.rows, self.index.row_bytes, self.index.checksum
-        if file.codec:
-            self.seek_points, self.seek_advice = [0], COMPRESSED_ADVICE
+    def extents(self, size: int) -> list[Extent]:
+        return byte_extents(self.file, size)
 
-    def values(self, start: int, stop: int) -> Iterator[Value]:
-        self.file.check_unchanged()
-        return map(self._value, islice(filterfalse(_is_blank, self._lines(self.index.offset(start))), stop - start))
+    def rows(self, extent: Extent) -> Iterator[Row]:
+        for _, line in self._lines(extent):
+            yield from self._rows_of(line)
 
-    def _scan(self) -> Iterator[tuple[int, int, int]]:
-        """Parses every line now: mending one in mid-run would change the data under the run's checkpoints."""
-        offset = checksum = row = 0
-        number = 1
+    def place(self, extent: Extent, index: int) -> str:
+        offsets = (offset for offset, line in self._lines(extent) for _ in self._rows_of(line))
+        return f"line {line_number(self.file, next(islice(offsets, index, None)))}"
+
+    def _rows_of(self, line: Line) -> Iterable[Row]:
         try:
-            for line in self._lines(0):
-                if not _is_blank(line):
-                    value = self._value(line)
-                    content = (value.tobytes() if isinstance(value, np.ndarray) else (value or "").encode()) + b"\n"
-                    checksum = zlib.crc32(content, checksum)
-                    yield offset, len(content), checksum
-                    row += 1
-                offset, number = offset + len(line), number + 1
-        except (BadRow, OSError) as error:
-            raise self.fault(f"line {number} (row {row})", error) from None
+            if len(line) > LONG_LINE:
+                return checked_fragments(lambda: (piece.rstrip("\n") for piece in utf8_pieces(line)))
+            return [Row(line.decode("utf-8-sig").rstrip("\n"))]
+        except UnicodeDecodeError:
+            return [Row(BadRow(NOT_UTF8))]
 
-    def _lines(self, offset: int) -> Iterator[str]:
-        # Latin-1 maps bytes to characters one to one, so lines of any ending can be measured before they are decoded.
-        with self.file.open(offset, self.file.codec) as stream:
-            yield from io.TextIOWrapper(stream, encoding="latin-1", newline="")
-
-    def _value(self, line: str) -> Value:
-        return _decode(line)
-
-
-class JsonlReader(TextReader):
-    format = "jsonl"
-
-    def columns(self) -> list[str]:
-        return list(_parse(next(filterfalse(_is_blank, self._lines(0)), "{}")))
-
-    def _value(self, line: str) -> Value:
-        record = _parse(line)
-        if self.column not in record:
-            raise no_such_column(self.column, record)
-        value = record[self.column]
-        if isinstance(value, str | None):
-            return value
-        if not isinstance(value, list):
-            raise wrong_kind(self.column, type(value).__name__)
-        try:
-            return np.frombuffer(array("q", value), np.int64)  # unlike NumPy, array refuses to round a float
-        except (TypeError, OverflowError):
-            raise BadRow("holds a list with something that is not a token id. Mend the row.") from None
+    def _lines(self, extent: Extent, expected_stop: int | None = None) -> Iterator[tuple[int, Line]]:
+        """The lines that start in `extent` and are not blank, each after its offset."""
+        # From one byte earlier, which shows whether a line starts with the extent.
+        offset, codec = max(extent.start - 1, 0), self.file.codec
+        with (
+            self._reading(lambda: f"after {offset:,} bytes of text,"),
+            self.file.open(offset, codec, extent.stop if expected_stop is None else expected_stop) as stream,
+        ):
+            # A CRLF becomes a line's end and a blank line.
+            blocks = (block.replace(b"\r", b"\n") for block in iter(lambda: stream.read1(BLOCK), b""))
+            parts = (part for block in blocks for part in io.BytesIO(block))
+            if extent.start:
+                for part in parts:
+                    offset += len(part)
+                    if part.endswith(b"\n") or offset >= extent.stop:
+                        break
+            while (codec or offset < extent.stop) and (line := _next_line(parts)):
+                if not BLANK.fullmatch(line):
+                    yield offset, line
+                offset += len(line)
 
 
-def _is_blank(line: str) -> bool:
-    return not line.removeprefix("\xef\xbb\xbf").strip(" \t\r\n")
+def checked_fragments(pieces: Callable[[], Iterator[str]]) -> Iterator[Row]:
+    """Decodes twice, so that a fault shows before any of the document is given out."""
+    deque(pieces(), maxlen=0)
+    return join_and_cut(pieces())
 
 
-def _decode(line: str) -> str:
-    try:
-        return line.rstrip("\r\n").encode("latin-1").decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadRow("is not valid UTF-8. Save the file as UTF-8.") from None
-
-
-def _parse(line: str) -> dict[str, Any]:
-    text = _decode(line)
-    try:
-        record = from_json(text)  # faster than json on lists of ids, and bounded in depth
-    except ValueError as error:
-        raise BadRow(f"is not JSON ({str(error).replace('line 1 ', '')}). Write one valid object a line.") from None
-    if not isinstance(record, dict):
-        raise BadRow('is not a JSON object. Write one a line, such as {"text": "..."}.')
-    return record
+def _next_line(parts: Iterator[bytes]) -> Line:
+    first = next(parts, b"")
+    if first.endswith(b"\n"):
+        return first
+    line = bytearray(first)  # which grows in place, where a join would hold a long line twice
+    for part in parts:
+        line += part
+        if part.endswith(b"\n"):
+            break
+    return line

@@ -2,81 +2,86 @@
 
 import functools
 import zlib
-from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llmtrain.data.files import DataFile
-from llmtrain.data.readers.base import BadRow, Reader, Value, no_such_column, wrong_kind
-from llmtrain.presets.errors import UserError
+from llmtrain.data.files import LARGE_REQUEST, DataFile, RangeStream
+from llmtrain.data.readers.arrow import DAMAGE, batch_rows, rows_of_batch, wanted_columns
+from llmtrain.data.readers.base import Extent, Reader, Row, runs
 
-DAMAGE = (pa.ArrowException, OSError, UnicodeError)
+COLUMN_BUFFER = 4 << 20  # one row group can be larger than memory
 
 
-@functools.lru_cache(maxsize=16)  # a footer can be megabytes, and lanes come back to it for every row group
-def _metadata(file: DataFile) -> Any:
-    with file.open() as stream:
-        return pq.read_metadata(stream)
+@functools.lru_cache(maxsize=16)  # a footer can be megabytes, and every extent needs it
+def _read_footer(file: DataFile) -> Any:
+    return pq.read_metadata(RangeStream(file))
 
 
 class ParquetReader(Reader):
     format = "parquet"
-    seek_advice = "a row group can only be read from its start. Rewrite it with smaller groups (row_group_size=1000)"
 
-    def __init__(self, file: DataFile, column: str, cache_dir: str | None) -> None:
-        self.file, self.name, self.column = file, file.name, column
-        try:
-            metadata = _metadata(file)
-            self._check_column(metadata.schema.to_arrow_schema())
-        except BadRow as error:
-            raise UserError(f"{self.name} {error}") from None
-        except DAMAGE as error:
-            raise self.fault("as Parquet,", error) from None
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        *starts, self.rows = accumulate((group.num_rows for group in groups), initial=0)
-        self.seek_points = self.group_starts = starts
-        self.row_bytes = sum(group.total_byte_size for group in groups)
-        # The footer holds the size and statistics of every column chunk.
-        self.checksum = zlib.crc32(file.read_bytes(file.size - metadata.serialized_size - 8, file.size))
+    def extents(self, size: int) -> list[Extent]:
+        if not self.file.size:
+            return []
+        with self._reading(lambda: "as Parquet,", *DAMAGE):
+            footer = _read_footer(self.file)
+            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+            leaves = self._leaves(footer)
+            sizes = [max(sum(group.column(leaf).total_uncompressed_size for leaf in leaves), 1) for group in groups]
+        extents = (
+            Extent(start, stop, sum(sizes[start:stop]), sum(group.num_rows for group in groups[start:stop]))
+            for start, stop in runs(sizes, size)
+        )
+        return [extent for extent in extents if extent.rows]
+
+    def rows(self, extent: Extent) -> Iterator[Row]:
+        footer, groups, done = self._footer(), range(extent.start, extent.stop), 0
+        rows = sum(footer.row_group(index).num_rows for index in groups)
+        with self._reading(lambda: self.place(extent, done), *DAMAGE), self._open(footer, groups) as stream:
+            parquet = pq.ParquetFile(
+                stream, metadata=footer, buffer_size=COLUMN_BUFFER, pre_buffer=False, page_checksum_verification=True
+            )
+            wanted = self._wanted(footer)
+            for batch in parquet.iter_batches(batch_rows(rows, extent.size), groups, wanted, use_threads=False):
+                yield from rows_of_batch(batch.select(wanted), self.options)
+                done += len(batch)
+            if done != rows:
+                raise OSError("its row group and the footer differ in their numbers of rows")
+
+    def place(self, extent: Extent, index: int) -> str:
+        footer = self._footer()
+        return f"row {sum(footer.row_group(group).num_rows for group in range(extent.start)) + index}"
 
     def columns(self) -> list[str]:
-        return _metadata(self.file).schema.to_arrow_schema().names
+        with self._reading(lambda: "as Parquet,", *DAMAGE):
+            return _read_footer(self.file).schema.to_arrow_schema().names if self.file.size else []
 
-    def values(self, start: int, stop: int) -> Iterator[Value]:
-        self.file.check_unchanged()
-        groups = range(bisect_right(self.group_starts, start) - 1, bisect_right(self.group_starts, stop - 1))
-        row = self.group_starts[groups[0]]
-        # In batches of about a megabyte, because one row group can be larger than memory.
-        batch_rows = min(max((1 << 20) * self.rows // max(self.row_bytes, 1), 1), 1024)
-        try:
-            with self.file.open() as stream:
-                options = {"buffer_size": 1 << 16, "pre_buffer": False, "page_checksum_verification": True}
-                parquet = pq.ParquetFile(stream, metadata=_metadata(self.file), **options)
-                for batch in parquet.iter_batches(batch_rows, groups, [self.column], use_threads=False):
-                    yield from self._convert(batch.column(0)[max(start - row, 0) : stop - row])
-                    row += len(batch)
-                    if row >= stop:
-                        return
-        except DAMAGE as error:
-            raise OSError(error) from None
+    def checksum(self) -> int:
+        """Of the footer, which holds the size and statistics of every column chunk."""
+        size = self.file.size
+        return zlib.crc32(self.file.read_bytes(size - self._footer().serialized_size - 8, size)) if size else 0
 
-    def _check_column(self, schema: Any) -> None:
-        if schema.names.count(self.column) != 1:
-            raise no_such_column(self.column, schema.names)
-        kind = schema.field(self.column).type
-        self.holds_ids = "list" in str(kind) and pa.types.is_integer(getattr(kind, "value_type", kind))
-        if not self.holds_ids and ("string" not in str(kind) or kind.num_fields):
-            raise wrong_kind(self.column, kind)
+    def _footer(self) -> Any:
+        with self._reading(lambda: "as Parquet,", *DAMAGE):
+            return _read_footer(self.file)
 
-    def _convert(self, column: Any) -> Iterator[Value]:
-        if not self.holds_ids:
-            yield from column.to_pylist()
-            return
-        for row in column:
-            if (ids := row.values) is not None and ids.null_count:
-                raise BadRow("holds a null among its token ids. Mend the row.")
-            yield None if ids is None else ids.to_numpy()
+    def _wanted(self, footer: Any) -> list[str]:
+        return wanted_columns(self.name, footer.schema.to_arrow_schema(), self.options)
+
+    def _leaves(self, footer: Any) -> list[int]:
+        """Where a row group has the wanted columns. A list's values are under a path such as "ids.list.element"."""
+        wanted = tuple(f"{name}." for name in self._wanted(footer))
+        return [leaf for leaf in range(footer.num_columns) if f"{footer.schema.column(leaf).path}.".startswith(wanted)]
+
+    def _open(self, footer: Any, groups: range) -> RangeStream:
+        """Small chunks that lie close together are fetched in one request, and others each by itself."""
+        leaves = self._leaves(footer)
+        chunks = [footer.row_group(group).column(leaf) for group in groups for leaf in leaves]
+        sizes = [chunk.total_compressed_size for chunk in chunks]
+        starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+        start, stop = min(starts), max(start + size for start, size in zip(starts, sizes, strict=True))
+        if stop - start <= min(2 * sum(sizes), LARGE_REQUEST):
+            return RangeStream(self.file, start, stop)
+        return RangeStream(self.file)

@@ -1,29 +1,21 @@
 """TFRecord and ArrayRecord files of tf.train.Example records, read without TensorFlow."""
 
+import errno
 import functools
 import struct
-import zlib
-from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+from contextlib import closing, contextmanager
 from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from llmtrain.data.files import DataFile
-from llmtrain.data.index import RowIndex, cache_entry
-from llmtrain.data.readers.base import (
-    COMPRESSED_ADVICE,
-    BadRow,
-    Reader,
-    Value,
-    no_such_column,
-    wrong_kind,
-)
-from llmtrain.presets.errors import UserError
+from llmtrain.data.files import DataFile, ReadFailure
+from llmtrain.data.readers.base import COMPRESSION_RATIO, BadRow, Extent, Reader, ReadOptions, Row, ranges
+from llmtrain.data.readers.columns import MASK_COLUMNS, NOT_SCORED, no_such_column, record_row
+from llmtrain.data.readers.local_copy import local_copy
+from llmtrain.presets.errors import UserError, first_line
 
 HEADER = struct.Struct("<QI")  # a record's length and its checksum; the data and its checksum follow
 MAX_RECORD_BYTES = 2**31  # protobuf's own limit
@@ -38,8 +30,9 @@ def _example_class() -> Any:
         "Example": [("features", one, "Features")],
         "Features": [("entries", many, "Entry")],
         "Entry": [("name", one, kinds.TYPE_STRING), ("feature", one, "Feature")],
-        "Feature": [("texts", one, "Texts"), ("floats", one, kinds.TYPE_BYTES), ("ids", one, "Ids")],
+        "Feature": [("texts", one, "Texts"), ("floats", one, "Floats"), ("ids", one, "Ids")],
         "Texts": [("values", many, kinds.TYPE_BYTES)],
+        "Floats": [("values", many, kinds.TYPE_FLOAT)],
         "Ids": [("values", many, kinds.TYPE_INT64)],
     }
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -60,34 +53,34 @@ def _features(record: bytes) -> dict[str, Any]:
         raise BadRow("is not a tf.train.Example. Write the records as those.") from None
 
 
-class _ExampleReader(Reader):
-    file: DataFile
-    column: str
+def _feature_value(feature: Any) -> Any:
+    if feature.HasField("ids"):
+        return np.array(feature.ids.values, np.int64)
+    if feature.HasField("floats"):
+        return np.array(feature.floats.values, np.float32)
+    texts = feature.texts.values
+    return list(texts) if len(texts) > 1 else next(iter(texts), None)
 
-    @abstractmethod
-    def records(self, start: int, stop: int) -> Iterator[bytes]: ...
 
-    def columns(self) -> list[str]:
-        return sorted(name for record in self.records(0, min(self.rows, 1)) for name in _features(record))
-
-    def values(self, start: int, stop: int) -> Iterator[Value]:
-        self.file.check_unchanged()
-        return map(self._value, self.records(start, stop))
-
-    def _value(self, record: bytes) -> Value:
+def _example_row(record: bytes, options: ReadOptions) -> Row:
+    try:
         features = _features(record)
-        if (feature := features.get(self.column)) is None:
-            raise no_such_column(self.column, features)
-        if feature.HasField("ids"):
-            return np.array(feature.ids.values, np.int64)
-        if feature.floats or len(texts := feature.texts.values) > 1:
-            raise wrong_kind(self.column, "floats" if feature.floats else "several strings")
-        try:
-            return texts[0].decode() if texts else None
-        except UnicodeDecodeError:
-            raise BadRow(
-                f"holds bytes that are not UTF-8 in column {self.column!r}. Set data.column to text."
-            ) from None
+    except BadRow as error:
+        return Row(BadRow(*error.args))
+    if options.column not in features:
+        return Row(no_such_column(options.column, features))
+    values = {name: _feature_value(features[name]) for name in (options.column, *MASK_COLUMNS) if name in features}
+    labels = values.get("labels")
+    if options.column != "labels" and isinstance(labels, np.ndarray) and len(labels) == 1 and labels[0] != NOT_SCORED:
+        del values["labels"]  # one class for the whole row, which this format stores as a list of one
+    return record_row(values, options)
+
+
+def _feature_names(record: bytes | None) -> list[str]:
+    try:
+        return sorted(_features(record or b""))
+    except BadRow:
+        return []
 
 
 def _masked_crc(data: bytes) -> int:
@@ -95,7 +88,7 @@ def _masked_crc(data: bytes) -> int:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _read_frames(stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
+def read_frames(stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
     """Each record, once both of its checksums are verified, with the second of them."""
     while header := stream.read(HEADER.size):
         length, crc = HEADER.unpack(header.ljust(HEADER.size))
@@ -107,80 +100,91 @@ def _read_frames(stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
         yield record, stored
 
 
-class TFRecordReader(_ExampleReader):
+class TFRecordReader(Reader):
     format = "tfrecord"
 
-    def __init__(self, file: DataFile, column: str, cache_dir: str | None) -> None:
-        self.file, self.name, self.column, self.cache_dir = file, file.name, column, cache_dir
-        # TensorFlow's writers compress without changing the name. A plain file has a valid header here.
-        head = file.read_bytes(0, min(file.size, HEADER.size)).ljust(HEADER.size)
-        gzipped = head.startswith(b"\x1f\x8b") and HEADER.unpack(head)[1] != _masked_crc(head[:8])
-        self.codec = "gzip" if gzipped else file.codec
-        if self.codec:
-            self.seek_points, self.seek_advice = [0], COMPRESSED_ADVICE
-        if file.known_rows is None:
-            self.rows, self.row_bytes, self.checksum = self.index.rows, self.index.row_bytes, self.index.checksum
-        else:  # no scan until a host reads this file
-            self.rows, self.row_bytes, self.checksum = file.known_rows, file.size, file.sampled_checksum()
-
     @functools.cached_property
-    def index(self) -> RowIndex:
-        index = RowIndex(self.cache_dir, self.file, self.format, self._scan)
-        _check_known_rows(self.file, index.rows)
-        return index
+    def codec(self) -> str | None:
+        """TensorFlow's writers compress without changing the name. A plain file starts with a valid header."""
+        head = self.file.read_bytes(0, HEADER.size).ljust(HEADER.size)
+        gzipped = head.startswith(b"\x1f\x8b") and HEADER.unpack(head)[1] != _masked_crc(head[:8])
+        return "gzip" if gzipped else self.file.codec
 
-    def records(self, start: int, stop: int) -> Iterator[bytes]:
-        with self.file.open(self.index.offset(start), self.codec) as stream:
-            yield from (record for record, _ in islice(_read_frames(stream), stop - start))
+    def extents(self, size: int) -> list[Extent]:
+        file = self.file
+        if not file.size:
+            _check_known_rows(file, 0)
+            return []
+        return [Extent(0, file.size, file.size * (COMPRESSION_RATIO if self.codec else 1), file.known_rows)]
 
-    def _scan(self) -> Iterator[tuple[int, int, int]]:
-        offset = checksum = row = 0
-        try:
-            with self.file.open(0, self.codec) as stream:
-                for record, crc in _read_frames(stream):
-                    checksum = zlib.crc32(crc, checksum)
-                    yield offset, len(record), checksum
-                    offset, row = offset + HEADER.size + len(record) + len(crc), row + 1
-        except OSError as error:
-            raise self.fault(f"row {row}", error) from None
+    def rows(self, extent: Extent) -> Iterator[Row]:
+        return (_example_row(record, self.options) for record in self._records())
+
+    def place(self, extent: Extent, index: int) -> str:
+        return f"row {index}"
+
+    def columns(self) -> list[str]:
+        return _feature_names(next(self._records(stop=0), None))
+
+    def _records(self, stop: int | None = None) -> Iterator[bytes]:
+        done = 0
+        with self._reading(lambda: f"row {done}"), self.file.open(0, self.codec, stop) as stream:
+            for record, _ in read_frames(stream):
+                yield record
+                done += 1
+        _check_known_rows(self.file, done)
 
 
-class ArrayRecordReader(_ExampleReader):
+class ArrayRecordReader(Reader):
     format = "arrayrecord"
 
-    def __init__(self, file: DataFile, column: str, cache_dir: str | None) -> None:
-        self.file, self.name, self.column, self.cache_dir = file, file.name, column, cache_dir
-        self.row_bytes, self.checksum = 3 * file.size, file.sampled_checksum()  # text compresses to about a third
-        try:
-            if file.known_rows is None:
-                with closing(self._open()) as reader:
-                    self.rows = reader.num_records()
-            else:
-                self.rows = file.known_rows
-        except (RuntimeError, ValueError) as error:
-            raise self.fault("as ArrayRecord,", error) from None
+    def extents(self, size: int) -> list[Extent]:
+        rows, total = self._count_rows(), COMPRESSION_RATIO * self.file.size
+        spans = ranges(rows, size * rows // max(total, 1))
+        return [Extent(start, stop, max(total * (stop - start) // rows, 1), stop - start) for start, stop in spans]
 
-    def records(self, start: int, stop: int) -> Iterator[bytes]:
-        try:
-            with closing(self._open()) as reader:
-                _check_known_rows(self.file, reader.num_records())
-                reader.seek(start)
-                for _ in range(start, stop):
-                    yield reader.read()
-        except (RuntimeError, ValueError) as error:
-            raise OSError(error) from None
+    def rows(self, extent: Extent) -> Iterator[Row]:
+        return (_example_row(record, self.options) for record in self._records(extent.start, extent.stop))
 
-    def _open(self) -> Any:
+    def place(self, extent: Extent, index: int) -> str:
+        return f"row {extent.start + index}"
+
+    def columns(self) -> list[str]:
+        return _feature_names(next(self._records(0, 1))) if self._count_rows() else []
+
+    def _count_rows(self) -> int:
+        if not self.file.size:
+            _check_known_rows(self.file, 0)
+            return 0
+        if self.file.known_rows:  # checked when the file is read
+            return self.file.known_rows
+        with self._reading(lambda: "as ArrayRecord,"), self._open() as records:
+            return records.num_records()
+
+    def _records(self, start: int, stop: int) -> Iterator[bytes]:
+        row = start
+        with self._reading(lambda: f"row {row}"), self._open() as records:
+            records.seek(start)
+            while row < stop:
+                yield records.read()
+                row += 1
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
         from array_record.python.array_record_module import ArrayRecordReader as Library
 
-        file, path = self.file, self.file.name
-        if not file.is_local and not path.startswith("gs://"):  # the library opens nothing else itself
-            path = str(
-                cache_entry(
-                    self.cache_dir, file, f"copy {self.checksum}", lambda draft: file.fs.get_file(file.path, str(draft))
-                )
-            )
-        return Library(path, "readahead_buffer_size:256k,max_parallelism:1")
+        in_bucket = self.name.startswith("gs://")  # the only kind of URL that the library opens itself
+        path = self.name if self.file.is_local or in_bucket else str(local_copy(self.file, self.cache_dir))
+        try:
+            with closing(
+                Library(path, f"readahead_buffer_size:{'4M' if in_bucket else '256k'},max_parallelism:1")
+            ) as records:
+                _check_known_rows(self.file, records.num_records())
+                yield records
+        except (RuntimeError, ValueError) as error:
+            if in_bucket:  # the library tells damage and a failed request alike
+                raise ReadFailure(errno.EIO, first_line(error), self.name) from None
+            raise OSError(error) from None
 
 
 def _check_known_rows(file: DataFile, rows: int) -> None:

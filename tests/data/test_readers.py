@@ -1,102 +1,114 @@
 import gzip
-import json
-import os
-import shutil
-from concurrent.futures import ThreadPoolExecutor
+import struct
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from formats import FORMATS, example, tfrecord, write
-from fsspec.implementations.local import LocalFileOpener
-from hypothesis import given
+from formats import FORMATS, as_ids, example, tfrecord, write
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from reading import documents, read, reader, rows, skipping
 
-from llmtrain.data.corpus import open_source
-from llmtrain.data.discovery import find_files
-from llmtrain.data.readers.lines import JsonlReader
+from llmtrain.data.files import DataFile
+from llmtrain.data.readers.base import ReadOptions, Row
+from llmtrain.data.readers.formats import open_reader, reader_name
+from llmtrain.data.readers.memory import MemoryReader
 from llmtrain.presets.errors import UserError
 
 TEXTS = [f"r\u00f6w {index} \u2028\x85\u6587\U0001f600" for index in range(200)]
+RECORD_FORMATS = ["a.parquet", "a.jsonl", "a.json", "a.arrow", "a.feather", "a.tfrecord", "a.array_record"]
 
 
-def reader(name, column="text"):
-    return open_source(find_files(name, "train"), column, None).files[0]
+def as_stored(name, texts):
+    return as_ids(texts) if name.endswith((".bin", ".ds", ".idx", ".index")) else texts
 
 
-def read(file, start=0, stop=None):
-    """Token ids come back as lists, or from Megatron files as the text whose bytes they are."""
-    rows = list(file.stream(start, stop or file.rows))
-    assert [row.number for row in rows] == list(range(start, stop or file.rows))
-    values = [row.value.tolist() if isinstance(row.value, np.ndarray) else row.value for row in rows]
-    return (
-        ["".join(map(chr, ids)).encode("latin-1", "replace").decode(errors="replace") for ids in values]
-        if file.format == "megatron"
-        else values
-    )
-
-
-@pytest.mark.parametrize("remote", [False, True], ids=["local", "url"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_range_reads_the_same_in_every_format(name, remote, tmp_path):
-    write(f"my data/{name}", TEXTS)
-    before = sorted(Path("my data").iterdir())
-    if remote:
-        fsspec.filesystem("memory").put("my data", str(tmp_path), recursive=True)
-    file = reader(f"memory://{tmp_path}" if remote else "my data")
-    assert file.rows == 200 and file.name.startswith("memory://") == remote
+def test_every_format_gives_what_was_written_at_any_extent_size(name):
+    alphabet = 'ab ,;|"\\{[\u00f6\U0001f600' + {"a.txt": "\t", "a.tsv": "\n"}.get(name, "\t\n")
 
-    @given(st.integers(0, 199), st.integers(1, 200))
-    def check(start, count):
-        assert read(file, start, min(start + count, 200)) == TEXTS[start : start + count]
+    @settings(max_examples=25)
+    @given(st.lists(st.text(alphabet, max_size=30).filter(str.strip), max_size=20), st.integers(1, 300))
+    def check(texts, size):
+        assert read(write(name, texts), size=size, text_rows="line") == as_stored(name, texts)
 
     check()
-    assert sorted(Path("my data").iterdir()) == before
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.tfrecord", "a.array_record"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_reads_from_a_url_and_leaves_the_folder_alone(name, tmp_path):
+    write(f"my data/{name}", TEXTS)
+    store = fsspec.filesystem("memory")
+    store.put("my data", str(tmp_path), recursive=True)
+    before = store.find(str(tmp_path))
+    assert read(f"memory://{tmp_path}/{name}", size=500, text_rows="line") == as_stored(name, TEXTS)
+    assert store.find(str(tmp_path)) == before
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "a.npy", "a.md"])
+def test_opening_touches_no_file_and_an_empty_one_has_no_extent(name):
+    open_reader(DataFile(name, 9, "", name, fs=None), ReadOptions())
+    assert reader(name, b"").extents(40) == reader(name).columns() == []
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.txt", "a.array_record", "a.bin", "a.ds"])
+def test_formats_that_can_seek_have_extents_of_about_the_size_asked_for(name):
+    sizes = [extent.size for extent in reader(write(name, TEXTS * 5)).extents(2000)]
+    assert len(sizes) > 3 and all(1000 <= size <= 3000 for size in sizes[:-1])
+
+
+def test_files_that_may_share_a_folder_are_of_one_kind():
+    assert reader_name("a.txt") == reader_name("B.MD") == reader_name("c.markdown.gz") != reader_name("d.csv")
+    assert reader_name("a.json") == reader_name("b.jsonl.zst")
+    assert reader_name("a.idx") is reader_name("a.ds.index") is reader_name("a.pdf") is None
+
+
+@pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_columns_of_token_ids_and_nulls(name):
     ids = [[0, 70_000, 3], [], None, [5]]
-    assert read(reader(write(name, ids))) == ids
-    assert read(reader(write(f"b{name}", ["a", None, ""]))) == ["a", None, ""]
-    assert "text" in reader(name).columns()
+    assert read(write(name, ids)) == ids
+    assert read(write(f"b{name}", ["a", None, ""])) == ["a", None, ""]
+    assert "text" in reader(name, column="Text").columns()
     with pytest.raises(UserError, match=rf"{name}.* has no column 'Text'.* Did you mean text\?"):
-        read(reader(name, "Text"))
+        read(name, column="Text")
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.txt", "a.tfrecord", "a.bin"])
-def test_a_host_reads_little_more_than_its_own_bytes(name, monkeypatch):
-    rng = np.random.default_rng(0)
-    file = reader(write(name, [rng.bytes(500).hex() for _ in range(1600)], row_group_size=25))
-    lowest, highest, opened = [], [], LocalFileOpener.__getattr__
-
-    def watching(self, attribute):
-        if attribute.startswith("read") and self.path.endswith(name):
-            lowest.append(self.f.tell())
-            highest.append(os.lseek(self.f.fileno(), 0, os.SEEK_CUR))
-        return opened(self, attribute)
-
-    monkeypatch.setattr(LocalFileOpener, "__getattr__", watching)
-    monkeypatch.setattr(LocalFileOpener, "read", lambda self, *size: watching(self, "read")(*size))
-    read(file, 700, 800)
-    size = Path(name).stat().st_size
-    assert min(lowest) / size > 6 / 16
-    assert (max(highest) - min(lowest)) / size < 1.2 / 16
+@pytest.mark.parametrize("name", RECORD_FORMATS)
+def test_padding_is_dropped_and_masked_labels_are_not_scored(name):
+    right = {"text": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, -100, 3, -100]}
+    left = {"text": [0, 0, 4, 5], "attention_mask": [0, 0, 1, 1], "labels": [0, 0, 4, 5]}
+    first, second = rows(reader(write(name, [right, left])))
+    assert (first.value.tolist(), first.scored.tolist()) == ([1, 2, 3], [False, False, True])
+    assert (second.value.tolist(), second.scored) == ([4, 5], None)
+    assert read(name, use_masks=False) == [right["text"], left["text"]]
 
 
-@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
-@pytest.mark.parametrize(("start", "between"), [("\ufeff", "\r\n"), ("\ufeff\n", "\n \n"), ("", "\r")])
-def test_files_as_people_save_them_equal_clean_ones(suffix, start, between):
-    lines = TEXTS if suffix == ".txt" else [json.dumps({"text": text}) for text in TEXTS]
-    Path(f"clean{suffix}").write_bytes("\n".join(lines).encode())
-    Path(f"SAVED{suffix.upper()}").write_bytes((start + between.join(lines) + between).encode())
-    clean, saved = reader(f"clean{suffix}"), reader(f"SAVED{suffix.upper()}")
-    assert read(saved) == read(clean) == TEXTS
-    assert read(saved, 7, 9) == TEXTS[7:9]
-    assert (saved.checksum, saved.row_bytes) == (clean.checksum, clean.row_bytes)
+@pytest.mark.parametrize("name", RECORD_FORMATS)
+def test_a_class_label_and_masks_beside_text_are_ignored(name):
+    assert read(write(name, [{"text": [4, 5], "labels": 1}, {"text": [6], "labels": 0}])) == [[4, 5], [6]]
+    assert read(write(f"b{name}", [{"text": "ab", "attention_mask": [0], "labels": [7, 7, 7]}])) == ["ab"]
+
+
+@pytest.mark.parametrize("name", RECORD_FORMATS)
+@pytest.mark.parametrize(
+    ("masks", "cause"),
+    [
+        ({"labels": [2, 3, -100]}, "already shifted"),
+        ({"labels": [0, 0, 1]}, "neither its ids nor -100"),
+        ({"labels": [1, 2]}, "3 ids but 2 values in labels"),
+        ({"attention_mask": [1, 1, 2]}, "other than 0 and 1"),
+    ],
+)
+def test_masks_that_do_not_fit_name_the_cause_and_the_way_out(name, masks, cause):
+    write(name, [{"text": [1, 2, 3], **masks}])
+    with pytest.raises(UserError, match=rf"(row 0|line 1) has .*{cause}.* data.use_masks=false"):
+        read(name)
+    assert read(name, use_masks=False) == [[1, 2, 3]]
 
 
 TWO_RECORDS = tfrecord([example("first"), example("second")])
@@ -105,50 +117,79 @@ TWO_RECORDS = tfrecord([example("first"), example("second")])
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', r"a.jsonl, line 3 \(row 1\) is not JSON"),
-        ("a.jsonl", b'{"text": 3}', "holds int"),
-        ("a.jsonl", b'{"text": [1, 2.5]}', "not a token id"),
-        ("a.jsonl", b'{"text": [99999999999999999999]}', "not a token id"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "not JSON .*escape"),
-        ("a.json", b'[{"text": "a"}]', "not a JSON object"),
-        ("a.jsonl", b"[" * 1_000_000, "recursion limit"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], r"a.jsonl.gz, line \d+ .* cannot be read"),
-        ("a.txt", "caf\u00e9".encode("utf-16"), "line 1 .* is not valid UTF-8"),
-        ("a.txt", b"\n\n", "no rows"),
         ("a.parquet", b"PAR1 cut short", "a.parquet, as Parquet, cannot be read"),
+        ("a.parquet.gz", b"", "needs to seek. Decompress it"),
+        ("a.arrow", b"not one", "a.arrow, as Arrow, cannot be read"),
+        ("a.feather", b"FEA1....", "first version"),
         ("a.array_record", b"not one", "a.array_record, as ArrayRecord, cannot be read"),
         ("a.tfrecord", TWO_RECORDS[:-3], "a.tfrecord, row 1 .* truncated"),
         ("a.tfrecord", TWO_RECORDS.replace(b"second", b"sEcond"), "a.tfrecord, row 1 .* fails its checksum"),
         ("a.tfrecord", tfrecord([b"\xff"]), "row 0 is not a tf.train.Example"),
-        ("a.bin", b"\1\2", "no .idx file"),
-        ("a.csv", b"text", "not in a known format"),
+        ("a.xlsx", b"text", "not in a known format"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
 )
 def test_bad_files_are_named_with_their_row(name, content, message):
-    Path(name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        read(reader(name))
+        read(name, content)
 
 
 def test_a_tfrecord_file_may_be_gzipped_under_its_plain_name():
-    Path("a.tfrecord").write_bytes(gzip.compress(TWO_RECORDS))
-    assert read(reader("a.tfrecord")) == ["first", "second"]
+    assert read("a.tfrecord", gzip.compress(TWO_RECORDS)) == ["first", "second"]
+    assert reader("a.tfrecord").codec == "gzip"
 
 
-def test_parquet_columns_of_other_kinds():
-    columns = {"words": [["a"]], "number": [1], "holes": [[1, None]], "coded": pa.array(["x"]).dictionary_encode()}
-    pq.write_table(pa.table(columns), "a.parquet")
-    assert read(reader("a.parquet", "coded")) == ["x"]
-    for column, message in {"words": "not text", "number": "not text", "holes": "row 0 holds a null"}.items():
+@pytest.mark.parametrize("name", ["a.tfrecord", "a.array_record"])
+@pytest.mark.parametrize("stated", [0, 2, 4])
+def test_a_row_count_from_the_data_set_must_be_true(name, stated):
+    file = replace(reader(write(name, TEXTS[:3])).file, known_rows=stated)
+    with pytest.raises(UserError, match=f"has 3 rows, but dataset_info.json says {stated}"):
+        rows(open_reader(file, ReadOptions()))
+
+
+def save_table(name, columns):
+    table = pa.table(columns)
+    if name == "a.parquet":
+        pq.write_table(table, name, row_group_size=2)
+    else:
+        pyarrow.feather.write_feather(table, name, compression="zstd", chunksize=2)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather"])
+def test_every_way_that_arrow_stores_text_and_ids(name):
+    texts, ids = ["ab", None, "\u00f6"], [[1, 2], [3, 4], [5, 6]]
+    text_types = [pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary(2)]
+    id_types = [pa.large_list(pa.uint16()), pa.list_(pa.int32(), 2), pa.list_(pa.uint64())]
+    columns = {f"text {kind}": pa.array(texts, kind) for kind in text_types}
+    columns |= {"text coded": pa.array(texts).dictionary_encode()}
+    columns |= {f"ids {number}": pa.array(ids, kind) for number, kind in enumerate(id_types)}
+    save_table(name, columns)
+    for column in columns:
+        assert read(name, size=1, column=column) == (texts if column.startswith("text") else ids), column
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather"])
+def test_arrow_columns_of_other_kinds(name):
+    bad = {"words": [["a"]] * 4, "number": [1] * 4, "holes": [[1], [2], [1, None], [3]]}
+    save_table(name, bad | {"bytes": [b"a", b"b", b"\xff", b"c"]})
+    for column, message in {"words": "not text", "number": "not text", "holes": "row 2 holds a null"}.items():
         with pytest.raises(UserError, match=message):
-            read(reader("a.parquet", column))
+            read(name, size=1, column=column)
+    assert skipping(name, column="bytes") == ["a", "b", "row 2", "c"]
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "a.idx"])
+def test_a_zstd_file_may_have_a_long_window_but_not_be_cut_short():
+    line = b'{"text": "a"}\n'
+    frame = bytes.fromhex("28b52ffd00a8") + struct.pack("<I", len(line) << 3 | 1)[:3] + line  # as zstd --long=31
+    assert read("a.jsonl.zst", frame * 2) == ["a", "a"]
+    with pytest.raises(UserError, match="cannot be read: Compressed file ended"):
+        read("a.jsonl.zst", (frame * 2)[:-1])
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "a.idx", "a.ds.index"])
 def test_damaged_files_are_refused_or_read_whole_and_never_crash(name, fuzz_rounds):
     rng = np.random.default_rng(0)
-    write(name.replace(".idx", ".bin"), TEXTS[:12])
+    data = write(name.replace(".idx", ".bin").removesuffix(".index"), TEXTS[:12])
     whole, refused = np.fromfile(name, np.uint8), 0
     for attempt in range(fuzz_rounds):
         damaged = whole[: rng.integers(len(whole))] if attempt % 4 == 0 else whole.copy()
@@ -156,9 +197,8 @@ def test_damaged_files_are_refused_or_read_whole_and_never_crash(name, fuzz_roun
             places = rng.choice(np.flatnonzero(whole) if "array" in name else len(whole), attempt % 4)
             damaged[places] = rng.choice([0, 255, *rng.integers(256, size=2)], len(places))
         damaged.tofile(name)
-        os.utime(name, (attempt, attempt))
         try:
-            values = read(reader(name))
+            values = read(data, size=100)
         except UserError as error:
             assert "a." in str(error)
             refused += 1
@@ -169,34 +209,15 @@ def test_damaged_files_are_refused_or_read_whole_and_never_crash(name, fuzz_roun
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_file_that_changes_is_noticed_during_a_run_and_by_its_checksum(name):
-    before = reader(write(name, TEXTS))
-    write(name, [*TEXTS[:-1], "changed"])
-    with pytest.raises(UserError, match="changed while"):
-        read(before, 0, 1)
-    assert reader(name).checksum != before.checksum
+def test_a_file_that_changes_has_another_checksum(name):
+    before = reader(write(name, TEXTS)).checksum()
+    assert reader(write(name, [*TEXTS[:-1], "changed"])).checksum() != before
 
 
-def test_an_index_is_not_reused_for_other_text_of_the_same_size_and_time():
-    for texts in (["aaaaaaa", "bbbbbbb"], ["ccc", "ddd", "eee", "fff"]):
-        os.utime(write("a.txt", texts), (0, 0))
-        assert read(reader("a.txt")) == texts
-
-
-def test_a_megatron_index_must_end_where_its_tokens_do():
-    write("a.bin", TEXTS[:50])
-    write("b.bin", TEXTS[:3])
-    Path("b.idx").replace("a.idx")
-    with pytest.raises(UserError, match="its index ends row 2 at"):
-        reader("a.bin")
-
-
-def test_an_index_is_built_once_and_again_only_if_it_is_lost(monkeypatch):
-    scans, scan = [], JsonlReader._scan
-    monkeypatch.setattr(JsonlReader, "_scan", lambda self: scans.append(self.name) or scan(self))
-    write("a.jsonl", TEXTS)
-    with ThreadPoolExecutor(8) as hosts:
-        files = list(hosts.map(reader, ["a.jsonl"] * 16))
-    assert len(scans) == 1
-    shutil.rmtree(".cache")
-    assert read(files[0], 5, 6) == TEXTS[5:6]
+def test_rows_in_memory_behave_like_a_file():
+    values = ["one", None, np.array([1, 2]), Row("a b", ends=False), Row("b c", overlap=1)]
+    file = MemoryReader("built-in", values)
+    assert documents(rows(file, 4)) == ["one", None, [1, 2], "a b c"] and len(file.extents(4)) > 2
+    assert file.file.now() == file.file == MemoryReader("built-in", values).file
+    assert MemoryReader("built-in", ["on", "e"]).checksum() != MemoryReader("built-in", ["o", "ne"]).checksum()
+    assert file.file.basename == "built-in" and not list(Path().iterdir())

@@ -1,0 +1,161 @@
+"""CSV and TSV. A row that could be read in two ways is a fault, never a guess."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+
+from llmtrain.data.readers.base import BadRow, Extent, Reader, Row, whole_file
+from llmtrain.data.readers.delimited_header import HEAD_LINES, Header, find_header, likely_names
+from llmtrain.data.readers.text import NOT_UTF8, has_surrogate
+from llmtrain.presets.errors import UserError
+
+LONGEST_FIELD = 1 << 28  # characters, which also bounds what an unclosed quote can swallow
+SAMPLE_CHARACTERS = 1 << 20
+QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
+QUOTED_TSV = re.compile(rf'(?:(?:{QUOTED}|[^"\t\n]*+)(?:[\t\n]|\Z))*+')
+OPEN_QUOTE = re.compile(QUOTED[:-1])
+ESCAPED_QUOTE_IN_TSV = re.compile(r'(?:^|\t)"[^"\t\n]*+(?:""[^"\t\n]*+)++"(?=\t|$)', re.MULTILINE)
+
+csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
+
+
+class CsvReader(Reader):
+    format = "csv"
+    usual_delimiter = ","
+
+    def extents(self, size: int) -> list[Extent]:
+        with self._open(stop=0) as lines:
+            return whole_file(self.file) if self._header(list(islice(lines, HEAD_LINES))) else []
+
+    def rows(self, extent: Extent) -> Iterator[Row]:
+        return (row for _, row in self._numbered_rows())
+
+    def place(self, extent: Extent, index: int) -> str:
+        return f"line {next(islice(self._numbered_rows(), index, None))[0]}"
+
+    def columns(self) -> list[str]:
+        with self._open(stop=0) as lines:
+            head = list(islice(lines, HEAD_LINES))
+        try:
+            header = self._header(head)
+        except UserError:
+            return likely_names(head, self._delimiters(head))
+        return [name for name in header.names if name] if header else []
+
+    @contextmanager
+    def _open(self, stop: int | None = None) -> Iterator[Iterator[str]]:
+        with self._reading(lambda: f"as {self.format.upper()},"), self.file.open(0, self.file.codec, stop) as stream:
+            yield io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+    def _delimiters(self, head: list[str]) -> list[str]:
+        if stated := self.options.delimiter:
+            stated = "\t" if stated.lower() in ("tab", "\\t") else stated
+            if len(stated) != 1 or stated in '"\r\n':
+                raise UserError(f"data.delimiter cannot be {stated!r}. Use tab, or one character such as ';'.")
+            return [stated]
+        if head and (excel := re.match(r'"?sep=([^"\n])', head[0], re.IGNORECASE)):
+            return [excel[1]]
+        return list(dict.fromkeys(self.usual_delimiter + ",;\t|"))
+
+    def _header(self, head: list[str]) -> Header | None:
+        try:
+            return find_header(head, self._delimiters(head), self.options.column)
+        except BadRow as error:
+            raise UserError(f"{self.name} {error}") from None
+
+    def _numbered_rows(self) -> Iterator[tuple[int, Row]]:
+        """Each row after the number of its first line."""
+        with self._open() as lines:
+            head = list(islice(lines, HEAD_LINES))
+            if header := self._header(head):
+                number = header.line + 1
+                try:
+                    for fields, line_count in _records(chain(head[header.line :], lines), header):
+                        if any(map(str.strip, fields)) and not header.is_repeated_by(fields):
+                            yield number, Row(_value(fields, line_count, header))
+                        number += line_count
+                except csv.Error as error:
+                    raise self.fault(f"line {number}", _bad_quote(error)) from None
+
+
+class TsvReader(CsvReader):
+    format = "tsv"
+    usual_delimiter = "\t"
+
+
+def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[list[str], int]]:
+    """Each record's fields, and how many lines it takes."""
+    quoting = True
+    if header.delimiter == "\t" and not header.quoted:
+        # Some writers of TSV quote as CSV does, and others never. The lines from the first quote on show which.
+        for line in lines:
+            if '"' in line:
+                sample, is_whole = _sample(chain([line], lines))
+                quoting, lines = _is_quoted_tsv(sample, is_whole, len(header.names)), chain(sample, lines)
+                break
+            yield line.removesuffix("\n").split("\t"), 1
+    if not quoting:
+        yield from ((line.removesuffix("\n").split("\t"), 1) for line in lines)
+        return
+    records, done = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True), 0
+    for fields in records:
+        yield fields, records.line_num - done
+        done = records.line_num
+
+
+def _sample(lines: Iterator[str]) -> tuple[list[str], bool]:
+    sample, size = [], 0
+    for line in lines:
+        sample.append(line)
+        if (size := size + len(line)) > SAMPLE_CHARACTERS:
+            return sample, False
+    return sample, True
+
+
+def _is_quoted_tsv(sample: list[str], is_whole: bool, width: int) -> bool:
+    text = "".join(sample)
+    if ESCAPED_QUOTE_IN_TSV.search(text):
+        return True
+    parsed = QUOTED_TSV.match(text)
+    rest = text[parsed.end() :] if parsed else text
+    if rest and (is_whole or not OPEN_QUOTE.fullmatch(rest)):
+        return False
+    # The quotes pair up. But if a pair spans lines that are each a full row, they are two bare quotes.
+    spans_lines = any(line.count('"') % 2 for line in sample)
+    return not (spans_lines and width > 1 and all(line.count("\t") == width - 1 for line in sample if line.strip()))
+
+
+def _value(fields: list[str], line_count: int, header: Header) -> str | BadRow:
+    width, spelled = len(header.names), "tab" if header.delimiter == "\t" else repr(header.delimiter)
+    if len(fields) != width or any(fields[header.named_width :]):
+        found, wanted = (len(fields), width) if len(fields) != width else (len(fields), header.named_width)
+        return BadRow(
+            f"has {found} field{'s' * (found != 1)}, but the header has {wanted}. Give it as many, with double quotes "
+            f"around text that holds a {spelled} or a line break, or set data.delimiter to the file's separator."
+        )
+    if line_count > 1 and _swallows_rows(fields, header):
+        return BadRow(
+            f"opens a quote that takes in the next {line_count - 1} rows. Close it, or double it if it is text."
+        )
+    text = fields[header.column]
+    return BadRow(NOT_UTF8) if has_surrogate(text) else text
+
+
+def _swallows_rows(fields: list[str], header: Header) -> bool:
+    """Whether each line of a record would be a full row by itself, with a number in the same column."""
+    lines = [line for line in header.delimiter.join(fields).split("\n") if line]
+    if len(fields) == 1 or len(lines) == 1 or any(line.count(header.delimiter) != len(fields) - 1 for line in lines):
+        return False
+    columns = zip(*(line.split(header.delimiter) for line in lines), strict=True)
+    return any(all(cell.isdecimal() for cell in column) for column in columns)
+
+
+def _bad_quote(error: csv.Error) -> BadRow:
+    if "expected after" in str(error):
+        return BadRow('has a quoted field that is not closed, or that holds a single ". Inside quotes, write it as "".')
+    if "limit" in str(error):
+        return BadRow(f"has a field of over {LONGEST_FIELD:,} characters. Close its quote, or use JSONL for such rows.")
+    return BadRow("opens a quote that is never closed. Close it, or copy the file again if it is cut short.")
