@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from llmtrain.cli.data_view import print_row_plan, shown_indexing
 from llmtrain.cli.mesh_view import print_mesh
 from llmtrain.cli.output import plural, say
-from llmtrain.cli.plan_view import print_row_plan
 from llmtrain.cli.suggest import fitting_sizes
+from llmtrain.data.index import Team
 from llmtrain.presets.hardware import MAX_DEVICES, find_topology
 from llmtrain.presets.layout import fewest_devices
-from llmtrain.trainer.plan import Plan, make_plan, resolve_config
+from llmtrain.trainer.plan import Plan, Purpose, make_plan, resolve_config
 
 Presets = Annotated[
     list[str] | None,
@@ -41,6 +42,8 @@ def show_plan(
     hosts: int = 1,
     files: int | None = None,
     imagined: bool = False,
+    purpose: Purpose = "inspect",
+    team: Team | None = None,
 ) -> Plan:
     """Plans for a number of `devices` without starting them, for the least `imagined` cluster, or for this machine."""
     config = resolve_config(presets or (), overrides or ())
@@ -56,7 +59,8 @@ def show_plan(
         if chosen := fitting_sizes(console, config, presets or (), overrides or (), find_topology(kind, devices)):
             config = resolve_config(presets or (), [*(overrides or ()), *chosen])
         kind += " device"
-    plan = make_plan(config, devices, hosts)
+    with shown_indexing(console, team) as indexing:
+        plan = make_plan(config, devices, hosts, purpose, indexing)
     print_mesh(console, plan, plural(devices, kind))
     print_row_plan(console, plan, files)
     return plan

@@ -30,10 +30,20 @@ def step_line(metrics: Metrics, total: int) -> str:
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.1%}")
     if "eval_loss" in metrics:
-        parts.append(f"validation loss {metrics['eval_loss']:.4f}")
+        parts.append(_validation(metrics))
     if metrics["skipped"]:
         parts.append("skipped: not finite")
     return "  ".join(parts)
+
+
+def _validation(metrics: Metrics) -> str:
+    details = [
+        f"{name.partition('/')[2]} {loss:.4f}" for name, loss in metrics.items() if name.startswith("eval_loss/")
+    ]
+    if "eval_bits_per_byte" in metrics:
+        details.append(f"{metrics['eval_bits_per_byte']:.3f} bits a byte")
+    details.append(f"on {metrics['eval_tokens']:,} tokens")
+    return f"validation loss {metrics['eval_loss']:.4f} ({', '.join(details)})"
 
 
 def _stands_out(metrics: Metrics) -> bool:

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llmtrain.cli.data_view import shown_indexing
 from llmtrain.cli.hosts import find_place, joined
 from llmtrain.cli.options import MAX_DEVICES, Devices, Json, Overrides, Presets
 from llmtrain.cli.output import make_console, plural, printable, say
 from llmtrain.cli.train import Coordinator, HostId
+from llmtrain.data.index import Indexing
+from llmtrain.data.validation import figures
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import fewest_devices
 from llmtrain.presets.paths import local_path
@@ -59,7 +62,7 @@ def evaluate(
 
 
 def _evaluate(saved: SavedModel, trainer: "Trainer", as_json: bool) -> None:
-    from llmtrain.trainer.inference import running_loss
+    from llmtrain.trainer.inference import running_losses
 
     console, corpus, train = make_console(stderr=True), trainer.plan.validation, trainer.config.train
     assert corpus
@@ -69,16 +72,22 @@ def _evaluate(saved: SavedModel, trainer: "Trainer", as_json: bool) -> None:
         f"Data: {plural(corpus.rows, 'row')} of {files}, in pieces of up to {train.seq_len:,} tokens, in {train.dtype}",
     )
     with console.status("Reading the weights") as status:
-        for total, tokens in running_loss(saved, trainer):
-            status.update(f"{tokens:,} tokens, loss {total / tokens:.4f}")
-    if not math.isfinite(loss := total / tokens):
+        for losses in running_losses(saved, trainer):
+            loss, tokens, bits_per_byte = figures(corpus, losses)
+            status.update(f"{tokens:,} tokens, loss {loss:.4f}")
+    if not math.isfinite(loss):
         raise UserError(f"The loss is {loss}, so the weights of {saved.source} are damaged or have diverged.")
     perplexity = math.exp(min(loss, 700))  # the largest power that a float holds
+    by_source = {source.name: each for source, each in zip(corpus.sources, losses, strict=True)}
     if as_json:
-        report = {"loss": loss, "perplexity": perplexity, "tokens": tokens, "rows": corpus.rows}
-        print(json.dumps(report | {"seq_len": train.seq_len, "dtype": train.dtype}))
-    else:
-        say(make_console(), f"Loss {loss:.4f}, perplexity {perplexity:,.2f}, over {plural(tokens, 'token')}")
+        report = {"loss": loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte, "tokens": tokens}
+        sources = [{"name": name, "loss": each.mean, "tokens": each.tokens} for name, each in by_source.items()]
+        settings = {"seq_len": train.seq_len, "dtype": train.dtype}
+        return print(json.dumps({**report, "rows": corpus.rows, "sources": sources, **settings}))
+    bits = f", {bits_per_byte:.4f} bits a byte" if bits_per_byte else ""
+    say(make_console(), f"Loss {loss:.4f}, perplexity {perplexity:,.2f}{bits}, over {plural(tokens, 'token')}")
+    for name, each in by_source.items() if len(by_source) > 1 else ():
+        say(make_console(), f"  {name}: loss {each.mean:.4f}, over {plural(each.tokens, 'token')}")
 
 
 def generate(
@@ -172,7 +181,7 @@ def export(
 @contextmanager
 def _started(
     saved: SavedModel,
-    make_plan: Callable[[int, int], Plan],
+    make_plan: Callable[[int, int, Indexing], Plan],
     devices: int | None,
     hosts: int | None,
     coordinator: str | None,
@@ -194,7 +203,9 @@ def _started(
         if devices:
             simulate_devices(devices)
         count, kind = local_devices(devices or math.lcm(job.count, fewest_devices(saved.config)))
-        plan, saved = make_plan(devices or count, job.count), replace(saved, step=job.from_first(saved.step))
+        with shown_indexing(make_console(stderr=True), job) as indexing:
+            plan = make_plan(devices or count, job.count, indexing)
+        saved = replace(saved, step=job.from_first(saved.step))
         step = f" at step {saved.step:,}" if saved.step else ""
         mesh = "".join(f", {axis}={size}" for axis, size in plan.layout.mesh if size > 1)
         say(

@@ -8,10 +8,10 @@ import typer
 from rich.console import Console
 
 from llmtrain.cli.compile_check import Cluster
+from llmtrain.cli.data_view import data_report, host_reads
 from llmtrain.cli.mesh_view import report_tensors
 from llmtrain.cli.options import Devices, DryRun, Hosts, Json, Overrides, Presets, print_config, show_plan
 from llmtrain.cli.output import DOES_NOT_FIT, fail, make_console
-from llmtrain.cli.plan_view import host_reads
 from llmtrain.cli.suggest import fitting_sizes, given_keys, nothing_fits, suggest_layouts
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology, parse_topology
@@ -61,7 +61,7 @@ def shard_plan(
         print_config(console, plan)
         report["config"] = plan.config.model_dump(mode="json")
     if as_json:
-        report |= {"mesh": dict(plan.layout.mesh), "hosts": host_reads(plan, files)}
+        report |= {"mesh": dict(plan.layout.mesh), "hosts": host_reads(plan, files), "data": data_report(plan)}
     if schedule := plan.schedule:
         report["pipeline"] = {**asdict(schedule), "slots": schedule.slots(), "idle_share": schedule.idle_share}
     if tensors or not (files or imagined):  # a question about rows alone need not wait for JAX to load

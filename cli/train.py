@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from llmtrain.cli.data_view import trained_line
 from llmtrain.cli.hosts import find_place, joined, launch
 from llmtrain.cli.options import MAX_DEVICES, Devices, DryRun, Overrides, Presets, print_config, show_plan
 from llmtrain.cli.output import make_console, say
@@ -100,7 +101,7 @@ def train(
         if place and hosts and hosts != job.count:
             raise UserError(f"The scheduler started {job.count} hosts, not {hosts}. Leave --hosts out.")
         console.quiet = not (job.is_first or launched)
-        plan = _show_plan(console, command, job.count if place else hosts or 1)
+        plan = _show_plan(console, command, job.count if place else hosts or 1, job)
         if not dry_run:
             use_compile_cache(config.run.compile_cache)
         check_same_job(plan, stop_at, job)
@@ -124,9 +125,9 @@ def _launch(console: Console, command: Command, folder: RunFolder, stop_at: int 
     launch(console, host_command, command.hosts or 1, command.restarts, folder, str(command))
 
 
-def _show_plan(console: Console, command: Command, hosts: int) -> Plan:
+def _show_plan(console: Console, command: Command, hosts: int, job: Hosts) -> Plan:
     try:
-        return show_plan(console, command.presets, command.overrides, command.devices, hosts)
+        return show_plan(console, command.presets, command.overrides, command.devices, hosts, purpose="train", team=job)
     except DeviceCountError as error:
         here, simulated = command.setting(*error.fitting), replace(command, devices=math.lcm(error.fewest, hosts))
         raise UserError(f"{error}\nOn these devices:\n  {here}\nSimulated, as it is:\n  {simulated}") from None
@@ -167,16 +168,15 @@ def _train(
         if not plan.validation:
             say(console, "Set data.eval_path to get a validation loss.", "dim")
         with closing(run.train(stop_at)) as steps:
-            total = config.train.steps
+            total = plan.length.steps
             shown = with_lines(make_console(stderr=True), steps, total) if launched and hosts.is_first else steps
             show_training(console, shown, run.step, total)
 
     saved = f"Checkpoint: {folder.checkpoints / str(run.step)}" if run.step else "There is no checkpoint."
-    if run.step >= config.train.steps:
-        say(console, f"Finished at step {run.step:,}. {saved}", "green")
-    elif run.data_ended:
-        say(console, f"Finished at step {run.step:,}, where data.epochs={config.data.epochs} ends. {saved}", "green")
-    else:
-        say(console, f"Stopped at step {run.step:,}. {saved}\n{resume}", "yellow")
+    trained = f" {trained_line(plan.corpus, run.trained_tokens)}" if plan.corpus else ""
+    if not run.is_finished:
+        say(console, f"Stopped at step {run.step:,}.{trained} {saved}\n{resume}", "yellow")
         return 128 + run.stop_signal if run.stop_signal else 0
+    reason = f", where data.epochs={config.data.epochs} ends" if run.data_ended or plan.length.ends_with_data else ""
+    say(console, f"Finished at step {run.step:,}{reason}.{trained} {saved}", "green")
     return 0

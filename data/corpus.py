@@ -1,68 +1,142 @@
-"""A data set: one or more weighted sources, each a list of open files."""
+"""A data set: one or more weighted sources, each a list of files that is counted part by part.
+
+A source's tokens are numbered from 0, through its files in order. Shares, cuts and positions all use those numbers.
+"""
 
 import posixpath
-import random
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import zlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate
+from typing import NamedTuple
 
-import numpy as np
+from llmtrain.data.documents import Counts, total
+from llmtrain.data.parts import Part
+from llmtrain.data.readers.base import Reader
 
-from llmtrain.data.files import DataFile
-from llmtrain.data.readers.base import MemoryReader, Reader, Row
-from llmtrain.data.readers.formats import open_reader
-from llmtrain.data.sharding import Read, compute_file_sharding
-from llmtrain.presets.errors import UserError
 
-SLOW_SKIP_BYTES = 64 << 20
+class Read(NamedTuple):
+    """What a share holds of one file: the rows that begin in it, and its tokens, counted from the file's start."""
+
+    file: str
+    start: int
+    stop: int
+    first_token: int
+    tokens: int
 
 
 @dataclass(frozen=True)
 class Source:
+    name: str
     files: tuple[Reader, ...]
-    weight: float = 1.0
+    parts: list[Part]
+    weight: float
+    counted: bool  # False if the counts are estimates from a sample of the parts
+    exact: bool  # whether `tokens` is: the source was counted, or its files state their tokens
+    file_checksums: list[int]
 
     @cached_property
-    def rows(self) -> int:
-        return sum(file.rows for file in self.files)
-
-    @cached_property
-    def block_rows(self) -> int:
-        """How many rows are held and shuffled together: a power of two that holds 1 to 2 MiB."""
-        rows = (2 << 20) * self.rows // max(sum(file.row_bytes for file in self.files), 1)
-        return 1 << min(max(rows.bit_length() - 1, 0), 12)
+    def counts(self) -> Counts:
+        return total(part.total for part in self.parts)
 
     @property
-    def first_file(self) -> Reader:
-        return next(file for file in self.files if file.rows)
+    def rows(self) -> int:
+        return self.counts.rows
+
+    @property
+    def tokens(self) -> int:
+        return self.counts.tokens
+
+    @property
+    def holds_ids(self) -> bool:
+        return self.counts.id_rows > 0
 
     @cached_property
-    def holds_ids(self) -> bool:
-        """Reading the first rows also shows a wrong column now, not after the compile."""
-        values = (row.value for row in islice(self.in_order(), 10_000) if row.value is not None)
-        return isinstance(next(values, None), np.ndarray)
+    def file_counts(self) -> list[Counts]:
+        return counts_by_file(len(self.files), self.parts)
 
-    def shares(self, readers: int) -> list[list[Read]]:
-        return compute_file_sharding([file.rows for file in self.files], readers)
+    @cached_property
+    def part_starts(self) -> list[int]:
+        """Each part's first token, then the total."""
+        return list(accumulate((part.total.tokens for part in self.parts), initial=0))
 
-    def in_order(self) -> Iterator[Row]:
-        return (row for file in self.files if file.rows for row in file.stream(0, file.rows))
+    def parts_between(self, start: int, stop: int) -> Iterator[tuple[Part, int, int]]:
+        """The parts that hold these tokens, each with the range of its own tokens."""
+        for number in range(bisect_right(self.part_starts, start) - 1, bisect_left(self.part_starts, stop)):
+            first, last = self.part_starts[number : number + 2]
+            if max(start, first) < min(stop, last):
+                yield self.parts[number], max(start, first) - first, min(stop, last) - first
 
-    def slow_layout(self, hosts: int, lanes: int) -> str | None:
-        """What makes a host read more of others' rows than of its own, or a lane pass over much to reach its share."""
-        for readers in (hosts, lanes):
-            for share in filter(None, self.shares(readers)):
-                file, start = self.files[share[0].file], share[0].start
-                skipped = start - file.seek_points[bisect_right(file.seek_points, start) - 1] if file.seek_points else 0
-                wasteful = readers == hosts and skipped >= self.rows // hosts > 0
-                if wasteful or skipped * file.row_bytes > SLOW_SKIP_BYTES * file.rows:
-                    return (
-                        f"Slow to start: {file.name} makes a reader pass over {skipped:,} rows, as {file.seek_advice}."
-                    )
-        return None
+    def rows_before(self, token: int) -> int:
+        """How many rows begin before this token; an estimate, if the source was not counted."""
+        if token <= 0 or token >= self.tokens:
+            return self.rows if token > 0 else 0
+        number = bisect_left(self.part_starts, token) - 1
+        part, within = self.parts[number], token - self.part_starts[number]
+        if not self.counted:
+            return self._part_rows[number] + part.total.rows * within // part.total.tokens
+        tokens = part.open()
+        return self._part_rows[number] + int(tokens.starts.searchsorted(within)) - tokens.continues
+
+    def first_tokens(self, rows: list[int]) -> list[int]:
+        """The token at which each of these rows begins, in a source that was counted."""
+        found = []
+        for row in rows:
+            if row >= self.rows:
+                found.append(self.tokens)
+                continue
+            number = bisect_right(self._part_rows, row) - 1
+            tokens = self.parts[number].open()
+            found.append(
+                self.part_starts[number] + int(tokens.starts[row - self._part_rows[number] + tokens.continues])
+            )
+        return found
+
+    def reads(self, start: int, stop: int) -> list[Read]:
+        """The share from token `start` to `stop`, file by file."""
+        if start >= stop:
+            return []
+        first_row, last_row, reads = self.rows_before(start), self.rows_before(stop), []
+        rows, tokens = self.file_rows, self._file_tokens
+        for number in range(max(bisect_left(tokens, start) - 1, 0), min(bisect_right(tokens, stop), len(self.files))):
+            counts = self.file_counts[number]
+            begin, end = (min(max(row - rows[number], 0), counts.rows) for row in (first_row, last_row))
+            first, last = (min(max(token - tokens[number], 0), counts.tokens) for token in (start, stop))
+            if begin < end or first < last:
+                reads.append(Read(self.files[number].name, begin, end, first, last - first))
+        return reads
+
+    @cached_property
+    def file_rows(self) -> list[int]:
+        """Each file's first row, then the total."""
+        return list(accumulate((counts.rows for counts in self.file_counts), initial=0))
+
+    @cached_property
+    def _file_tokens(self) -> list[int]:
+        return list(accumulate((counts.tokens for counts in self.file_counts), initial=0))
+
+    @cached_property
+    def _part_rows(self) -> list[int]:
+        return list(accumulate((part.total.rows for part in self.parts), initial=0))
+
+    def fingerprint(self) -> list[str]:
+        """All that a stored position depends on. Moving the files to another folder keeps it."""
+        lines = []
+        for file, counts, checksum in zip(self.files, self.file_counts, self.file_checksums, strict=True):
+            size = f"{counts.rows} rows" if self.counted else f"{file.file.size} bytes, not counted"
+            lines.append(f"{posixpath.basename(file.name)} ({size}, checksum {checksum:08x})")
+        layout = zlib.crc32(repr(self.part_starts).encode())
+        return [*lines, f"the end of a source of {self.tokens} tokens in {len(self.parts)} parts, cut as {layout:08x}"]
+
+
+def counts_by_file(files: int, parts: list[Part]) -> list[Counts]:
+    by_file: list[list[Counts]] = [[] for _ in range(files)]
+    for part in parts:
+        for each, counts in zip(part.extents, part.counts, strict=True):
+            by_file[each.file].append(counts)
+    return [counts[0] if len(counts) == 1 else total(counts) for counts in by_file]
 
 
 @dataclass(frozen=True)
@@ -78,6 +152,14 @@ class Corpus:
         return sum(source.rows for source in self.sources)
 
     @property
+    def tokens(self) -> int:
+        return sum(source.tokens for source in self.sources)
+
+    @property
+    def exact(self) -> bool:
+        return all(source.exact for source in self.sources)
+
+    @property
     def holds_ids(self) -> bool:
         return any(source.holds_ids for source in self.sources)
 
@@ -85,39 +167,5 @@ class Corpus:
     def format(self) -> str:
         return "+".join(sorted({file.format for file in self.files}))
 
-    def reads(self, hosts: int) -> list[list[Read]]:
-        """Each host's share of every source, with files numbered as in `files`."""
-        by_host: list[list[Read]] = [[] for _ in range(hosts)]
-        first = 0
-        for source in self.sources:
-            for reads, share in zip(by_host, source.shares(hosts), strict=True):
-                reads += [read._replace(file=first + read.file) for read in share]
-            first += len(source.files)
-        return by_host
-
     def fingerprint(self) -> list[str]:
-        """All that a stored position depends on. Moving the files to another folder keeps it."""
-        lines = []
-        for source in self.sources:
-            for file in source.files:
-                spans = f", in {len(file.seek_points)} spans" if file.seek_points else ""
-                lines.append(f"{posixpath.basename(file.name)} ({file.rows} rows{spans}, checksum {file.checksum:08x})")
-            lines.append(f"the end of a source, read in blocks of {source.block_rows} rows")
-        return lines
-
-
-def open_source(files: Sequence[DataFile], column: str, cache_dir: str | None, weight: float = 1.0) -> Source:
-    pool = ThreadPoolExecutor(8)
-    try:
-        # In an order of this host's own, so that hosts which share a cache index different files at the same time.
-        opening = {file: pool.submit(open_reader, file, column, cache_dir) for file in random.sample(files, len(files))}
-        source = Source(tuple(opening[file].result() for file in files), weight)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if not source.rows:
-        raise UserError(f"There are no rows in {', '.join(file.name for file in files[:3])}. Give data with text.")
-    return source
-
-
-def in_memory(name: str, texts: Sequence[str]) -> Corpus:
-    return Corpus((Source((MemoryReader(name, texts),)),))
+        return [line for source in self.sources for line in source.fingerprint()]

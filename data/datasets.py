@@ -1,16 +1,19 @@
-"""From the `data` settings to open training and validation data."""
+"""From the `data` settings to counted training and validation data."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmtrain.data.corpus import Corpus, in_memory, open_source
-from llmtrain.data.discovery import NoSuchSplit, find_files, identity
-from llmtrain.data.files import DataFile
+from llmtrain.data.cache import Cache
+from llmtrain.data.corpus import Corpus, Source
+from llmtrain.data.documents import MAX_VOCABULARY, Encoder
+from llmtrain.data.index import Indexing, Wanted, index_sources, size_of
+from llmtrain.data.readers.base import ReadOptions
+from llmtrain.data.readers.formats import open_reader
+from llmtrain.data.readers.memory import MemoryReader
+from llmtrain.data.selection import SourceFiles, select_files
+from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import SYNTHETIC, DataConfig
-
-HELD_OUT_NAME = re.compile(r"(?<![a-z])(validation|valid|val|test|dev)(?![a-z])", re.IGNORECASE)
 
 
 class Datasets(NamedTuple):
@@ -19,58 +22,65 @@ class Datasets(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def open_datasets(config: DataConfig) -> Datasets:
-    groups = [(path,) for path in config.paths] if config.weights else [config.paths]
-    by_path = {path: find_files(path, config.split) for path in config.paths if config.path != SYNTHETIC}
-    held_out = _find_validation(
-        config, tfds=[path for path, files in by_path.items() if files[0].known_rows is not None]
-    )
-    validation = Corpus((open_source(held_out, config.columns[0], config.cache_dir),)) if held_out else None
-    if config.path == SYNTHETIC:
-        return Datasets(None, validation)
+def open_datasets(
+    config: DataConfig, tokenizer: Tokenizer, vocab_size: int | None, indexing: Indexing, validation_only: bool = False
+) -> Datasets:
+    """Without a `vocab_size`, any id is taken."""
+    if validation_only and config.eval_paths:  # the training files may be gone
+        config = config.model_copy(update={"path": SYNTHETIC, "split": "train"})
+    selection = select_files(config)
+    train, validation = (_to_index(sources, config) for sources in (selection.train, selection.validation))
     if config.path is None:
-        train, builtin_validation = builtin_corpora()
-        return Datasets(train, validation or builtin_validation)
-
-    taken, sources, notes = set(map(identity, held_out)), [], []
-    for paths, column, weight in zip(groups, config.columns, config.weights or [1.0], strict=True):
-        files = _distinct(by_path[path] for path in paths)
-        kept = [file for file in files if identity(file) not in taken]
-        if not kept and len(groups) > 1:
-            raise UserError(f"{paths[0]} is both a source of the mixture and validation data. Take it out of one.")
-        if not kept:
-            notes.append("The validation data holds all of the training data, so its loss is not held out.")
-        elif len(kept) < len(files):
-            notes.append(
-                f"{len(files) - len(kept)} of the files in data.path are validation data, and are not trained on."
-            )
-        if 0 < len(named := [file for file in kept if HELD_OUT_NAME.search(file.basename)]) < len(kept):
-            notes.append(f"{named[0].basename} is trained on too. To hold it out, name it in data.eval_path.")
-        sources.append(open_source(kept or files, column, config.cache_dir, weight))
-    return Datasets(Corpus(tuple(sources)), validation, tuple(notes))
-
-
-def _distinct(lists: Iterable[list[DataFile]]) -> list[DataFile]:
-    """A file that is named twice counts once."""
-    return list({identity(file): file for files in lists for file in files}.values())
+        train, builtin_validation = ([Wanted(text.name, [text], 1.0, counted=True)] for text in builtin_text())
+        validation = validation or builtin_validation
+    if validation_only:
+        train = []
+    mark_ids = config.mark_ids and tokenizer.marks_ids
+    encoder = Encoder(tokenizer, mark_ids, config.skip_bad_rows, vocab_size or MAX_VOCABULARY)
+    sources = index_sources([*train, *validation], encoder, Cache(config.cache_dir), indexing)
+    for source in sources:
+        _check_has_tokens(source)
+    skipped = [
+        f"{'' if source.counted else 'About '}{source.counts.skipped_rows:,} bad rows of {source.name} are left out."
+        for source in sources
+        if source.counts.skipped_rows
+    ]
+    train_corpus, validation_corpus = (
+        Corpus(tuple(own)) if own else None for own in (sources[: len(train)], sources[len(train) :])
+    )
+    return Datasets(train_corpus, validation_corpus, (*selection.notes, *skipped))
 
 
-def _find_validation(config: DataConfig, tfds: list[str]) -> list[DataFile]:
-    """data.eval_path, or else the validation splits of the training data's `tfds` directories."""
-    found = []
-    for path in config.eval_paths or tfds:
-        try:
-            found.append(find_files(path, config.eval_split or "validation"))
-        except NoSuchSplit:
-            if config.eval_paths or config.eval_split:
-                raise
-    files = _distinct(found)
-    if (config.split != "train" and not tfds) or (config.eval_split and all(file.known_rows is None for file in files)):
-        raise UserError("data.split and data.eval_split apply to TFDS directories only. Pick other files with a glob.")
-    return files
+def _to_index(sources: Sequence[SourceFiles], config: DataConfig) -> list[Wanted]:
+    """The smallest sources are counted, as many as fit in data.count_limit together."""
+    wanted = []
+    for source in sources:
+        options = ReadOptions(source.column, config.text_rows, config.delimiter, config.token_dtype, config.use_masks)
+        readers = [open_reader(file, options, config.cache_dir) for file in source.files]
+        wanted.append(Wanted(source.name, readers, source.weight, counted=False))
+    room = config.count_limit
+    for size, number in sorted((size_of(source.files), number) for number, source in enumerate(wanted)):
+        room -= size
+        wanted[number] = wanted[number]._replace(counted=room >= 0)
+    return wanted
 
 
-def builtin_corpora() -> tuple[Corpus, Corpus]:
+def _check_has_tokens(source: Source) -> None:
+    names, counts = ", ".join(file.name for file in source.files[:3]), source.counts
+    if counts.scored:
+        return
+    if not counts.rows:
+        raise UserError(f"There are no rows in {names}. Give data with text.")
+    if counts.skipped_rows:
+        raise UserError(f"Nothing is left of {names} without its bad rows. Leave out data.skip_bad_rows to see why.")
+    if counts.tokens and source.counted:
+        raise UserError(
+            f"Every label of {names} is -100, so nothing is scored. Mend them, or set data.use_masks=false."
+        )
+    raise UserError(f"No row of {names} has two tokens, so none can be predicted. Check data.column.")
+
+
+def builtin_text() -> tuple[MemoryReader, MemoryReader]:
     """Training and validation parts of the Python language reference, which ships with the interpreter."""
     from pydoc_data.topics import topics
 
@@ -83,4 +93,4 @@ def builtin_corpora() -> tuple[Corpus, Corpus]:
         documents[-1] += paragraph + "\n\n"
     validation = documents[::20]
     del documents[::20]
-    return in_memory("python-reference", documents), in_memory("python-reference-validation", validation)
+    return MemoryReader("python-reference", documents), MemoryReader("python-reference-validation", validation)

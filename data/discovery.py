@@ -70,11 +70,6 @@ def list_path(path: str, markdown: bool) -> Listing:
     return Listing(path, files, walk.declared_splits, notes)
 
 
-def find_files(pattern: str, split: str) -> list[DataFile]:
-    """The files at one path, whatever their names. A TFDS or DatasetDict folder gives those of `split`."""
-    return [found.file for found in list_path(pattern, markdown=True).files if found.split in (None, split)]
-
-
 def describe(names: list[str]) -> str:
     """A count of files and an example, for a note."""
     return f"1 file ({names[0]})" if len(names) == 1 else f"{len(names):,} files (such as {names[0]})"
@@ -282,11 +277,15 @@ def _pass_over(path: str, files: list[Found]) -> tuple[list[Found], list[str]]:
     kinds = {found.kind for found in files} - {None}
     if not kinds:
         return files, []  # opening them says which formats are known
+    # A data set's cards are few or small. Many notes beside a stray table are data of two kinds, for the user to pick.
+    markdown = [found.file.size for found in files if MARKDOWN.search(found.relative)]
+    others = [found.file.size for found in files if found.kind not in (None, RUNNING_TEXT)]
+    is_beside_data = bool(others) and (len(markdown) <= len(others) or sum(markdown) < sum(others))
     data, unknown, cards = [], [], []
     for found in files:
         if found.kind is None and found.split is None:
             unknown.append(found)
-        elif len(kinds) > 1 and MARKDOWN.search(found.relative):
+        elif is_beside_data and MARKDOWN.search(found.relative):
             cards.append(found)
         else:
             data.append(found)

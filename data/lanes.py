@@ -4,176 +4,176 @@ Lanes know nothing of each other or of hosts, so the batches are the same howeve
 """
 
 import sys
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from functools import partial
-from itertools import accumulate, islice
-from typing import Protocol, TypeVar
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from llmtrain.data import order
 from llmtrain.data.corpus import Corpus, Source
-from llmtrain.data.readers.base import Row
-from llmtrain.data.sharding import cut_into_spans
-from llmtrain.data.tokenizer import Tokenizer
-from llmtrain.presets.errors import UserError
+from llmtrain.data.parts import Workers
+from llmtrain.data.sharding import Cuts, TokenRange, share_of
+from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.schema import Config
 
-Position = tuple[int, ...]
-Item = TypeVar("Item")
-
-TOKENIZE_ROWS = 128  # enough to keep the tokenizer's threads busy, and few enough to hold for every lane
 GOLDEN_RATIO = 0x9E3779B9  # its fraction, in 32 bits
+
+
+class SourcePosition(NamedTuple):
+    epoch: int = 0
+    group: int = 0
+    window: int = 0
+    row_tokens: int = 0  # taken from the window's whole rows
+    packed_tokens: int = 0  # taken from its other pieces
+    trained: int = 0  # the tokens taken since the run began
+    ranges: Sequence[TokenRange] | None = None  # what this epoch takes in place of the lane's share
+
+
+@dataclass(frozen=True)
+class Position:
+    rows: int = 0  # how many the lane has made
+    sources: tuple[SourcePosition, ...] = ()
+
+    def __deepcopy__(self, _memo: Any) -> Self:
+        return self  # Grain copies every lane's position for every batch
+
+    def to_json(self) -> dict[str, Any]:
+        return {"rows": self.rows, "sources": [source._asdict() for source in self.sources]}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(stored["rows"], tuple(SourcePosition(**source) for source in stored["sources"]))
 
 
 class Lane(Protocol):
     @property
     def position(self) -> Position: ...
 
-    def take(self, length: int) -> list[np.ndarray]:
+    def take(self) -> list[np.ndarray]:
         """The pieces of the next row. They fill it, unless the data has ended."""
 
 
-OpenLane = Callable[[int, Position | None], Lane]
-
-
-def lane_opener(config: Config, corpus: Corpus | None, tokenizer: Tokenizer) -> OpenLane:
-    """No corpus gives random tokens."""
-    if corpus is None:
-        return partial(RandomLane, config.model.vocab_size or tokenizer.vocab_size, config.run.seed)
-    sources = [SharedSource(config, source, tokenizer) for source in corpus.sources]
-    return partial(MixedLane, sources) if len(sources) > 1 else partial(SourceLane, sources[0])
-
-
-def _random(*seed: int) -> np.random.RandomState:
-    # Unlike Generator, RandomState promises the same stream in every NumPy release, which stored positions need.
-    return np.random.RandomState(seed)
-
-
-def _shuffled(items: list[Item], *seed: int) -> list[Item]:
-    return [items[index] for index in _random(*seed).permutation(len(items)).tolist()] if len(items) > 1 else items
-
-
-class SharedSource:
-    """A source cut into one share a lane."""
-
-    def __init__(self, config: Config, source: Source, tokenizer: Tokenizer) -> None:
-        self.source, self.seed, self.epochs = source, config.run.seed, config.data.epochs
-        self.shares = source.shares(config.train.rows)
-        self.documents = partial(tokenizer.documents, vocab_size=config.model.vocab_size, holds_ids=source.holds_ids)
-
-    def read_blocks(self, lane: int, epoch: int, first_block: int = 0) -> Iterator[list[Row]]:
-        """A lane's rows for an epoch, in training order: spans shuffled, and the rows within each block of a span."""
-        # Moving on by one share each epoch keeps shares of short rows from being repeated more often than others.
-        share = (lane + epoch) % len(self.shares)
-        files, size = self.source.files, self.source.block_rows
-        spans = [
-            span for read in self.shares[share] for span in cut_into_spans(read, files[read.file].seek_points, size)
-        ]
-        block = 0
-        for file, start, stop in _shuffled(spans, self.seed, epoch, share):
-            # A span of under two blocks is one, because a file held open costs more memory than those rows.
-            starts = range(start, max(stop - size, start) + 1, size)
-            passed = min(max(first_block - block, 0), len(starts))
-            block += passed
-            if passed == len(starts):
-                continue
-            with closing(files[file].stream(starts[passed], stop)) as stream:
-                for first in starts[passed:]:
-                    # The last block reads to the end, which frees the file while its rows are in use.
-                    rows = list(stream if first == starts[-1] else islice(stream, size))
-                    yield _shuffled(rows, self.seed, epoch, share, block)
-                    block += 1
+class _OpenGroup(NamedTuple):
+    epoch: int
+    number: int
+    parts: order.Group
+    files: list[Future[TokenFile]]
 
 
 class SourceLane:
-    """Its position is (epoch, block, row, token), with blocks and rows counted in their shuffled order."""
+    """A lane's way through one source."""
 
-    def __init__(self, shared: SharedSource, index: int, position: Position | None) -> None:
-        self.shared, self.index = shared, index
-        self.position = position or (0, 0, 0, 0)
-        self._documents = self._read_from(*self.position)
-        self._rest = np.empty(0, np.int32)
-        if position is None and shared.epochs is None and not shared.shares[index]:
-            self._stagger()
+    def __init__(
+        self, config: Config, source: Source, cuts: Sequence[int], lane: int, start: SourcePosition, workers: Workers
+    ) -> None:
+        self.source, self.cuts, self.lane, self.workers = source, cuts, lane, workers
+        self.lanes, self.length, self.epochs = config.train.rows, config.train.seq_len, config.data.epochs
+        self.seed = config.run.seed, lane
+        self._place, self._trained = start, start.trained
+        self._groups = self._open_groups(start)
+        self._windows = self._read_windows(start, next(self._groups, None))  # its parts begin to load now
+        self._window: order.Window | None = None
 
-    def take(self, length: int) -> list[np.ndarray]:
-        pieces = []
-        while length and (len(self._rest) > 1 or self._next_document()):
-            pieces.append(self._rest[: length + 1])
-            length -= len(pieces[-1]) - 1
-            self._advance(len(pieces[-1]) - 1)
-        return pieces
+    @property
+    def position(self) -> SourcePosition:
+        if self._window is None:
+            return self._place
+        rows, packed = self._window.rows.taken, self._window.packed.taken
+        return self._place._replace(row_tokens=rows, packed_tokens=packed, trained=self._trained)
 
-    def _stagger(self) -> None:
-        """With fewer rows than lanes, several lanes begin on one document and would fill identical rows."""
-        self._next_document()
-        self._advance(_random(self.shared.seed, self.index).randint(len(self._rest) - 1))
+    def take(self, tokens: int) -> tuple[list[np.ndarray], int]:
+        """The pieces, and how many of the `tokens` are missing because the last epoch has ended."""
+        pieces: list[np.ndarray] = []
+        while True:
+            if self._window:
+                taken = self._window.take(tokens)
+                count = sum(map(len, taken)) - len(taken)
+                pieces, tokens, self._trained = pieces + taken, tokens - count, self._trained + count
+            if not tokens or not (following := next(self._windows, None)):
+                return pieces, tokens
+            self._place, self._window = following
 
-    def _advance(self, tokens: int) -> None:
-        self._rest = self._rest[tokens:]
-        self.position = (*self.position[:3], self.position[3] + tokens)
+    def _open_groups(self, start: SourcePosition) -> Iterator[_OpenGroup]:
+        for epoch in range(start.epoch, self.epochs or sys.maxsize):
+            is_first = epoch == start.epoch
+            ranges = start.ranges if is_first and start.ranges is not None else [share_of(self.cuts, self.lane, epoch)]
+            groups = order.groups(self.source, ranges, self.lanes, *self.seed, epoch)
+            for number in range(start.group if is_first else 0, len(groups)):
+                files = [self.workers.submit(part.open) for part, _ in groups[number]]
+                yield _OpenGroup(epoch, number, groups[number], files)
 
-    def _next_document(self) -> bool:
-        first_epoch = self.position[0]
-        for position, rest in self._documents:
-            self.position, self._rest = position, rest
-            if len(rest) > 1:
-                return True
-            if position[0] > first_epoch + len(self.shared.shares):  # it has been through every share
-                raise UserError(
-                    f"No row of {self.shared.source.files[0].name} has two tokens, so none can be predicted."
-                )
-        return False
-
-    def _read_from(
-        self, first_epoch: int, first_block: int, first_row: int, token: int
-    ) -> Iterator[tuple[Position, np.ndarray]]:
-        for epoch in range(first_epoch, self.shared.epochs or sys.maxsize):
-            for block, rows in enumerate(self.shared.read_blocks(self.index, epoch, first_block), first_block):
-                for chunk in range(first_row, len(rows), TOKENIZE_ROWS):
-                    for row, document in enumerate(self.shared.documents(rows[chunk : chunk + TOKENIZE_ROWS]), chunk):
-                        yield (epoch, block, row, token), document[token:]
-                        token = 0
-                first_row = 0
-            first_block = 0
+    def _read_windows(
+        self, start: SourcePosition, group: _OpenGroup | None
+    ) -> Iterator[tuple[SourcePosition, order.Window]]:
+        while group:
+            files = [file.result() for file in group.files]
+            following = next(self._groups, None)  # it loads while this one is trained on
+            seed = *self.seed, group.epoch, group.number
+            windows = order.windows(group.parts, files, self.lanes, self.length, *seed)
+            resumed = start if (group.epoch, group.number) == (start.epoch, start.group) else SourcePosition()
+            ranges = start.ranges if group.epoch == start.epoch else None
+            for number in range(resumed.window, len(windows)):
+                window = order.Window(windows[number], self.length, *seed, number)
+                if number == resumed.window:
+                    window.rows.take(resumed.row_tokens)
+                    window.packed.take(resumed.packed_tokens)
+                yield SourcePosition(group.epoch, group.number, number, ranges=ranges), window
+            group = following
 
 
 class MixedLane:
-    """Takes each row from one source. Its position is the number of rows made, then each source's position."""
+    """Takes each row from one source, by the sources' weights."""
 
-    def __init__(self, sources: list[SharedSource], index: int, position: Position | None) -> None:
-        self.made = position[0] if position else 0
-        self.lanes = [
-            SourceLane(shared, index, position and position[1 + 4 * number : 5 + 4 * number])
-            for number, shared in enumerate(sources)
-        ]
-        self.phase = index / len(sources[0].shares)
-        self.bounds = list(accumulate(shared.source.weight for shared in sources))
+    def __init__(self, sources: Sequence[SourceLane], rows: int) -> None:
+        self.sources, self.rows = sources, rows
+        self.phase, self.length = sources[0].lane / sources[0].lanes, sources[0].length
 
     @property
     def position(self) -> Position:
-        return self.made, *(number for lane in self.lanes for number in lane.position)
+        return Position(self.rows, tuple(lane.position for lane in self.sources))
 
-    def take(self, length: int) -> list[np.ndarray]:
+    def take(self) -> list[np.ndarray]:
         # Lanes sit evenly round a circle that turns by the golden ratio, so each batch and lane keeps the weights.
-        point = (self.phase + self.made * GOLDEN_RATIO % 2**32 / 2**32) % 1
-        chosen = bisect_right(self.bounds, point * self.bounds[-1])
-        self.made += 1
+        point = (self.phase + self.rows * GOLDEN_RATIO % 2**32 / 2**32) % 1
+        self.rows += 1
         pieces: list[np.ndarray] = []
-        for lane in self.lanes[chosen:] + self.lanes[:chosen]:  # the others fill in for a source that has ended
-            pieces += lane.take(length - sum(len(piece) - 1 for piece in pieces))
+        candidates, missing = list(self.sources), self.length
+        while missing and candidates:  # the others fill in for a source that has ended
+            chosen, point = _choose([lane.source.weight for lane in candidates], point)
+            taken, missing = candidates.pop(chosen).take(missing)
+            pieces += taken
         return pieces
 
 
+def _choose(weights: list[float], point: float) -> tuple[int, float]:
+    """The weight on which a point from 0 to 1 falls, and where on that weight, again from 0 to 1."""
+    point *= sum(weights)
+    for number, weight in enumerate(weights):
+        if point < weight or number == len(weights) - 1:
+            break
+        point -= weight
+    return number, point / weight
+
+
 class RandomLane:
-    """Uniform random tokens, one document a row. Its position is the number of rows made."""
+    """Uniform random tokens, one document a row."""
 
-    def __init__(self, vocab_size: int, seed: int, index: int, position: Position | None) -> None:
-        self.vocab_size, self.seed, self.index = vocab_size, seed, index
-        self.position = position or (0,)
+    def __init__(self, config: Config, lane: int, position: Position) -> None:
+        assert config.model.vocab_size, "the plan takes the vocabulary from the tokenizer"
+        self.vocab_size, self.length, self.seed = config.model.vocab_size, config.train.seq_len, (config.run.seed, lane)
+        self.position = position
 
-    def take(self, length: int) -> list[np.ndarray]:
-        self.position = (self.position[0] + 1,)
-        return [_random(self.seed, self.index, *self.position).randint(self.vocab_size, size=length + 1)]
+    def take(self) -> list[np.ndarray]:
+        self.position = Position(self.position.rows + 1)
+        return [order.random_state(*self.seed, self.position.rows).randint(self.vocab_size, size=self.length + 1)]
+
+
+def open_lane(config: Config, corpus: Corpus | None, cuts: Cuts, lane: int, start: Position, workers: Workers) -> Lane:
+    """No corpus gives random tokens."""
+    if corpus is None:
+        return RandomLane(config, lane, start)
+    starts = start.sources or [SourcePosition()] * len(cuts)
+    sources = zip(corpus.sources, cuts, starts, strict=True)
+    return MixedLane([SourceLane(config, source, own, lane, at, workers) for source, own, at in sources], start.rows)

@@ -1,37 +1,41 @@
 """The training batches of one host, as a Grain data set whose iterators can be saved and restored."""
 
 import resource
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 import grain
 
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.lanes import OpenLane, lane_opener
+from llmtrain.data.lanes import Lane, Position, open_lane
 from llmtrain.data.packing import Batch, pack
-from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.data.parts import Workers
+from llmtrain.data.sharding import Cuts
 from llmtrain.presets.schema import Config
 
 PREFETCHED_BATCHES = 2
+
+# By batch row, so that those of any set of hosts can be joined and split again.
+Positions = dict[int, Position]
+OpenLane = Callable[[int, Position], Lane]
 
 
 class _LaneIterator(grain.DatasetIterator):
     def __init__(self, open_lane: OpenLane, host_rows: Sequence[int], length: int) -> None:
         super().__init__()
         self._open_lane, self._length = open_lane, length
-        self._lanes = {row: open_lane(row, None) for row in host_rows}
+        self._starts = dict.fromkeys(host_rows, Position())
+        self._lanes: dict[int, Lane] = {}  # opened at the first batch, so that a resume reads nothing from the start
 
     def __next__(self) -> Batch:
-        rows = [lane.take(self._length) for lane in self._lanes.values()]
-        return pack(rows, self._length)
+        self._lanes = self._lanes or {row: self._open_lane(row, start) for row, start in self._starts.items()}
+        return pack([lane.take() for lane in self._lanes.values()], self._length)
 
-    def get_state(self) -> dict[str, Any]:
-        """Positions by batch row, so that states from any set of hosts can be joined and split again."""
-        return {str(row): list(lane.position) for row, lane in self._lanes.items()}
+    def get_state(self) -> Positions:
+        return {row: lane.position for row, lane in self._lanes.items()} or self._starts
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._lanes = {row: self._open_lane(row, tuple(state[str(row)])) for row in self._lanes}
+    def set_state(self, state: Positions) -> None:
+        self._starts, self._lanes = {row: state[row] for row in self._starts}, {}
 
 
 class _LaneDataset(grain.IterDataset):
@@ -43,20 +47,28 @@ class _LaneDataset(grain.IterDataset):
         return _LaneIterator(*self._arguments)
 
 
+@contextmanager
 def training_batches(
     config: Config,
     corpus: Corpus | None,
-    tokenizer: Tokenizer,
+    cuts: Cuts,
     host_rows: Sequence[int],
     place: Callable[[Batch], Batch] = lambda batch: batch,
-) -> grain.DatasetIterator:
+) -> Iterator[grain.DatasetIterator]:
     """The `host_rows` of each batch, read and passed through `place` ahead of time.
 
     It never ends. After its last epoch a host gives padding, so that hosts whose data ends first stay in step; the
     data has ended at the first batch that is padding on every host.
     """
-    with suppress(ValueError):  # each lane may hold a file open, and the usual soft limit is 1,024
+    with suppress(ValueError):  # each lane holds token files open, and the usual soft limit is 1,024
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    batches = _LaneDataset(lane_opener(config, corpus, tokenizer), host_rows, config.train.seq_len).map(place)
-    return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=PREFETCHED_BATCHES))
+    workers = Workers()
+    lanes = _LaneDataset(
+        lambda row, start: open_lane(config, corpus, cuts, row, start, workers), host_rows, config.train.seq_len
+    )
+    batches = iter(
+        grain.experimental.ThreadPrefetchIterDataset(lanes.map(place), prefetch_buffer_size=PREFETCHED_BATCHES)
+    )
+    with closing(batches), closing(workers):  # the workers first, as the prefetching thread may be waiting for them
+        yield batches

@@ -1,54 +1,89 @@
-"""Which rows each reader takes. The printed plan and the loader both come from here."""
+"""Which tokens each lane takes. The printed plan, the run's length and the loader all come from here."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 
-class Read(NamedTuple):
+# For each source, the token at which each lane's share begins, then the total.
+Cuts = list[list[int]]
+TokenRange = tuple[int, int]
+
+
+class FileRange(NamedTuple):
     file: int
     start: int
     stop: int
 
 
-def compute_file_sharding(row_counts: Sequence[int], readers: int) -> list[list[Read]]:
-    """Cuts the files, laid end to end, into contiguous shares whose row counts differ by at most one.
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
-    The cuts for n readers are among those for any multiple of n, so a host's share is that of its lanes together.
+
+def cut_into_shares(source_tokens: Sequence[int], lanes: int, length: int) -> Cuts:
+    """Contiguous shares of each source, in whole rows of `length` tokens, whose sums are equal to within a row.
+
+    Think of all sources' rows in one line, sorted by how far into its source each one begins. A cut is the shortest
+    start of that line that holds the tokens of the lanes before it.
     """
-    total = sum(row_counts)
+    if not source_tokens:
+        return []
+
+    def even_cuts(tokens: int) -> np.ndarray:
+        return np.array([ceil_div(tokens * lane, lanes) for lane in range(lanes + 1)])
+
+    tokens, wanted, every_cut = np.array(source_tokens)[:, None], even_cuts(sum(source_tokens)), np.arange(lanes + 1)
+    cuts = np.minimum([(even_cuts(each) + length - 1) // length * length for each in source_tokens], tokens)
+    while True:  # each source was rounded up, so take back the line's last row wherever the rest is enough
+        last_row = (cuts - 1) // length * length
+        source = np.where(cuts > 0, last_row / tokens, -1).argmax(0)
+        spare = cuts.sum(0) - (cuts - last_row)[source, every_cut] >= wanted
+        if not spare.any():
+            return cuts.tolist()
+        cuts[source[spare], every_cut[spare]] = last_row[source, every_cut][spare]
+
+
+def share_of(cuts: Sequence[int], lane: int, epoch: int) -> TokenRange:
+    """Moving on by one share each epoch evens out their rounding, and gives work to a lane whose share is empty."""
+    share = (lane + epoch) % (len(cuts) - 1)
+    return cuts[share], cuts[share + 1]
+
+
+def tokens_by_lane(cuts: Sequence[int], epochs: int) -> np.ndarray:
+    """What each lane takes of a source in its first `epochs`."""
+    lanes, tokens = len(cuts) - 1, cuts[-1]
+    twice = np.array([*cuts, *(tokens + cut for cut in cuts[1:])], object)  # Python's integers cannot overflow
+    rounds, shares = divmod(epochs, lanes)
+    return rounds * tokens + twice[shares : shares + lanes] - twice[:lanes]
+
+
+def steps_for_epochs(cuts: Cuts, epochs: int, length: int) -> int:
+    """Until the last lane ends."""
+    return ceil_div(int(np.max(sum(tokens_by_lane(own, epochs) for own in cuts))), length)
+
+
+def joined(ranges: Iterable[TokenRange]) -> list[TokenRange]:
+    """The same tokens in order, with ranges that touch made into one."""
+    result: list[TokenRange] = []
+    for start, stop in sorted(ranges):
+        if start < stop:
+            result.append((result.pop()[0] if result and result[-1][1] == start else start, stop))
+    return result
+
+
+def compute_file_sharding(sizes: Sequence[int], readers: int) -> list[list[FileRange]]:
+    """Cuts files of these sizes, laid end to end, into contiguous shares that differ by at most one."""
+    total = sum(sizes)
     shares = []
-    file = row = 0
+    file = start = 0
     for reader in range(readers):
         wanted = total * (reader + 1) // readers - total * reader // readers
         share = []
         while wanted:
-            if taken := min(wanted, row_counts[file] - row):
-                share.append(Read(file, row, row + taken))
-                row, wanted = row + taken, wanted - taken
+            if taken := min(wanted, sizes[file] - start):
+                share.append(FileRange(file, start, start + taken))
+                start, wanted = start + taken, wanted - taken
             else:
-                file, row = file + 1, 0
+                file, start = file + 1, 0
         shares.append(share)
     return shares
-
-
-def cut_into_spans(read: Read, seek_points: Sequence[int] | None, rows: int) -> list[Read]:
-    """The parts of a read that can be taken in any order: between seek points, or of `rows` rows if any row is one."""
-    file, start, stop = read
-    inside = (
-        range(start + rows, stop, rows)
-        if seek_points is None
-        else seek_points[bisect_right(seek_points, start) : bisect_left(seek_points, stop)]
-    )
-    return [Read(file, first, last) for first, last in pairwise([start, *inside, stop]) if first < last]
-
-
-def joined_reads(reads: Iterable[Read]) -> list[Read]:
-    """The same rows in order, with reads that touch made into one."""
-    joined: list[Read] = []
-    for read in sorted(reads):
-        if joined and (joined[-1].file, joined[-1].stop) == (read.file, read.start):
-            read = read._replace(start=joined.pop().start)
-        joined.append(read)
-    return joined

@@ -121,14 +121,18 @@ class Decoder(nnx.Module):
             x, stats = _run_stack(getattr(self, name), x, positions, real, compute if staged else outer)
         return self.final_norm(outer.shard(x, RESIDUAL)), stats
 
-    def loss_sum(self, tokens: Array, targets: Array, in_document: Array, real: Array, compute: Compute) -> Output:
-        """Cross-entropy summed over the real tokens, and the routers' statistics."""
-        tokens, targets, in_document, real = (_dealt(x, compute) for x in (tokens, targets, in_document, real))
+    def loss_sum(
+        self, tokens: Array, targets: Array, in_document: Array, real: Array, scored: Array, compute: Compute
+    ) -> Output:
+        """Cross-entropy summed over the `scored` targets, and the routers' statistics over the `real` tokens."""
+        tokens, targets, in_document, real, scored = (
+            _dealt(x, compute) for x in (tokens, targets, in_document, real, scored)
+        )
         hidden, stats = self(tokens, in_document, real, compute)
         batch, length, vocab = logits = _unstaged(compute).layout.spec(LOGITS)
 
-        def kernel(hidden: Array, targets: Array, real: Array, output: Array, ids: Array) -> Array:
-            loss = compute.kernels.loss(hidden, compute.cast(output), targets - ids[0], real, vocab_axes=vocab)
+        def kernel(hidden: Array, targets: Array, scored: Array, output: Array, ids: Array) -> Array:
+            loss = compute.kernels.loss(hidden, compute.cast(output), targets - ids[0], scored, vocab_axes=vocab)
             return loss[None, None, None]
 
         # The backward pass then scatters this weight's gradient first, and does not hold it whole through every layer.
@@ -136,6 +140,6 @@ class Decoder(nnx.Module):
             (hidden, (self.embedding if self.output is None else self.output)[...])
         )
         output = output.T if self.output is None else output
-        by_token = ((x, (batch, length)) for x in (hidden, targets, real))
+        by_token = ((x, (batch, length)) for x in (hidden, targets, scored))
         by_id = compute.weight(output, OUTPUT_AXES, ((), vocab)), (jnp.arange(output.shape[1]), (vocab,))
         return compute.on_shards(kernel, logits, *by_token, *by_id).sum(), stats

@@ -1,5 +1,7 @@
 """Every setting, with its type, range and default. docs/configuration.md explains each one."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -9,6 +11,12 @@ def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):  # YAML's "yes" and "no" would otherwise count as 1 and 0
         raise ValueError("should be a number")
     return value
+
+
+def _whole_number(value: Any) -> Any:
+    """On the command line, 1e5 arrives as text."""
+    is_scientific = isinstance(value, str) and re.fullmatch(r"\d{1,20}(\.\d{0,20})?[eE]\+?\d{1,2}", value)
+    return Decimal(value) if is_scientific else _not_a_boolean(value)
 
 
 def _as_tuple(value: Any) -> Any:
@@ -21,7 +29,8 @@ def _distinct(axes: tuple[str, ...]) -> tuple[str, ...]:
     return axes
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_boolean), Field(lt=2**31)]
+Integer = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**31)]
+LargeCount = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[Integer, Field(gt=0)]
 CountOrZero = Annotated[Integer, Field(ge=0)]
 NonNegative = Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0)]
@@ -30,10 +39,12 @@ Share = Annotated[NonNegative, Field(le=1)]
 Decay = Annotated[NonNegative, Field(lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
+Token = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]  # or its id
 AxisName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
+TOKENIZER_KEYS = {"tokenizer", "plain_tokenizer", "start_token", "end_token"}
 
 
 def _require(condition: bool, message: str) -> None:
@@ -185,7 +196,8 @@ class RunConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = 300
+    steps: Count | None = None
+    tokens: Annotated[LargeCount, Field(gt=0)] | None = None
     batch_size: Count | None = None
     seq_len: Count = 128
     grad_accum: Count = 1
@@ -195,6 +207,11 @@ class TrainConfig(Section):
     kernels: Literal["auto", "portable"] = "auto"
     eval_every: Count = 100
     eval_sequences: Count = 256
+
+    @property
+    def total_steps(self) -> int:
+        assert self.steps, "the plan derives the steps"
+        return self.steps
 
     @property
     def rows(self) -> int:
@@ -229,8 +246,19 @@ class DataConfig(Section):
     column: Texts = "text"
     split: Text = "train"
     eval_split: Text | None = None
-    tokenizer: Text = "bytes"
+    find_splits: bool = True
+    text_rows: Literal["file", "line"] = "file"
+    delimiter: Text | None = None
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    use_masks: bool = True
+    mark_ids: bool = False
+    skip_bad_rows: bool = False
+    tokenizer: Text | None = None
+    plain_tokenizer: bool = False
+    start_token: Token | None = None
+    end_token: Token | None = None
     epochs: Count | None = None
+    count_limit: LargeCount = 4_000_000_000
     cache_dir: Text | None = None
 
     @property

@@ -48,7 +48,9 @@ def _explain(fault: ErrorDetails) -> str:
             key += f".{name}"
         return f"Unknown key {key}. {_suggest_key(key, list(types))}"
     if fault["type"] == "literal_error":
-        return f"{key} cannot be {value!r}. {suggest(str(value), get_args(types[key]))}"
+        choices = get_args(types[key])
+        choices = get_args(choices[0]) or choices  # one that may be null is a union
+        return f"{key} cannot be {value!r}. {suggest(str(value), choices)}"
     if fault["type"] in ("model_type", "dict_type"):
         example = next((name for name in types if name.startswith(f"{key}.")), f"{key}.<axis>")
         return f"{key} is a section, not a value. Set a key in it, such as {example}."

@@ -18,3 +18,10 @@ def batch_parts(layout: Layout, hosts: int) -> tuple[int, list[list[int]]]:
         part = part * sizes[axis] + place[axis] * within[axis] + place[len(names) + axis]
         parts *= sizes[axis]
     return parts, [sorted(set(own)) for own in part.reshape(hosts, -1).tolist()]
+
+
+def host_lanes(layout: Layout, hosts: int, batch_size: int) -> list[list[range]]:
+    """The rows of a batch that each host holds, and so the lanes that it runs."""
+    parts, held = batch_parts(layout, hosts)
+    rows = batch_size // parts
+    return [[range(part * rows, (part + 1) * rows) for part in own] for own in held]

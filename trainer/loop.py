@@ -1,5 +1,6 @@
 """The training loop, with its validation, checkpoints and logging."""
 
+import math
 import signal
 import time
 from collections import deque
@@ -11,14 +12,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from llmtrain.data.loader import training_batches
-from llmtrain.data.packing import Batch, validation_batches
+from llmtrain.data.loader import Positions, training_batches
+from llmtrain.data.packing import Batch
+from llmtrain.data.validation import figures, sampled_batches
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.agreement import check_folder_is_shared
 from llmtrain.trainer.checkpoints import Checkpoints, restore
 from llmtrain.trainer.cost import flops_per_token, peak_flops
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.metrics import Metrics, MetricsLog
+from llmtrain.trainer.migrations import FORMAT_VERSION, upgrade_position
 from llmtrain.trainer.profiler import Profiler
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_tokenizer import save_tokenizer
@@ -54,17 +57,16 @@ class Run:
         stored_state, _ = trainer.stored_state, trainer.abstract_state  # traced once, before two threads want them
         self._compiler = ThreadPoolExecutor(1)
         resources.callback(self._compiler.shutdown, wait=False)
-        has_steps_left = max(folder.saved_steps(), default=0) < config.train.steps
+        has_steps_left = max(folder.saved_steps(), default=0) < plan.length.steps
         self._compiling = self._compiler.submit(trainer.compile_step) if has_steps_left else None
 
-        batches = training_batches(config, plan.corpus, plan.tokenizer, trainer.host_rows, trainer.place)
-        self.batches = resources.enter_context(closing(batches))
-        self.validation = plan.validation and validation_batches(
-            plan.validation, plan.tokenizer, config, trainer.host_rows
-        )
+        batches = training_batches(config, plan.corpus, plan.cuts, trainer.host_rows, trainer.place)
+        self.batches = resources.enter_context(batches)
+        self.validation = sampled_batches(plan.validation, config, trainer.host_rows) if plan.validation else []
+        self.trained_tokens = [0] * len(plan.cuts)  # of each source, up to the newest checkpoint
         if restored := restore(folder, stored_state, hosts):
             self.state = trainer.from_stored(restored.state)
-            self.batches.set_state(restored.position)
+            self._go_to(restored.position)
             self.notes += restored.notes
         else:
             self.state = trainer.new_state()
@@ -90,11 +92,11 @@ class Run:
 
     def train(self, stop_at: int | None) -> Generator[Metrics, None, None]:
         """Yields each step's metrics. Closing it early, like any other orderly end, saves the last step."""
-        last_step = min(self.config.train.steps, stop_at or self.config.train.steps)
+        length = self.trainer.plan.length
+        last_step = min(math.inf if length.ends_with_data else length.steps, stop_at or math.inf)
         if self.step >= last_step:
             return
-        train_step = (self._compiling or self._compiler.submit(self.trainer.compile_step)).result()
-        steps = self._steps(train_step, last_step)
+        steps = self._steps(last_step)
         try:
             for metrics in steps:  # noqa: UP028, as `yield from` would close the steps too
                 yield metrics
@@ -105,9 +107,22 @@ class Run:
         if self._read_error:
             raise self._read_error
 
-    def _steps(self, train_step: Any, last_step: int) -> Iterator[Metrics]:
+    @property
+    def is_finished(self) -> bool:
+        plan = self.trainer.plan
+        if not (plan.length.ends_with_data and plan.corpus):
+            return self.data_ended or self.step >= plan.length.steps
+        all_tokens = (self.config.data.epochs or 0) * plan.corpus.tokens
+        return self.data_ended or (plan.corpus.exact and sum(self.trained_tokens) >= all_tokens)
+
+    def _steps(self, last_step: float) -> Iterator[Metrics]:
         train = self.config.train
-        batch, in_flight = self._next_batch(), None
+        if self._compiling:
+            self._compiling.result()  # a signal that comes meanwhile then stops the run before its first step
+        if (batch := self._next_batch()) is None:
+            return
+        in_flight: Any = None
+        train_step = (self._compiling or self._compiler.submit(self.trainer.compile_step)).result()
         self._last_finish = time.perf_counter()
         self.hosts.training = True
         while batch is not None:
@@ -129,7 +144,7 @@ class Run:
             if validate or save or batch is None:
                 metrics, in_flight = self._fetch(in_flight), None
                 if validate and self.validation:
-                    metrics["eval_loss"] = self.trainer.validation_loss(self.state, self._validation_batches())
+                    metrics |= self._validate()
                 self._record(metrics)  # before the save, so that a checkpoint never lacks its line
                 # While steps are being skipped, the older checkpoints may be the only good ones.
                 if batch is None or (save and not metrics["skipped"]):
@@ -158,19 +173,51 @@ class Run:
         self.data_ended = sum("empty" in each for each in told) == self.hosts.count
         return None if self.stop_signal or self.data_ended or any("error" in each for each in told) else batch
 
-    def _validation_batches(self) -> Iterator[Batch]:
-        self.hosts.training = False  # the first may compile
-        for batch in self.validation or ():
+    def _validate(self) -> Metrics:
+        corpus = self.trainer.plan.validation
+        assert corpus
+        self.hosts.training = False  # the first batch may compile
+        losses = [self.trainer.validation_loss(self.state, self._watched(batches)) for batches in self.validation]
+        metrics = {
+            f"eval_{name}": value for name, value in figures(corpus, losses)._asdict().items() if value is not None
+        }
+        if len(losses) > 1:
+            metrics |= {
+                f"eval_loss/{source.name}": loss.mean for source, loss in zip(corpus.sources, losses, strict=True)
+            }
+        return metrics
+
+    def _watched(self, batches: list[Batch]) -> Iterator[Batch]:
+        for batch in batches:
             yield batch
             self.hosts.progress += 1
             self.hosts.training = True
 
-    def _save(self, own_position: dict[str, Any]) -> None:
-        position = {row: at for each in self.hosts.gather(own_position).values() for row, at in each.items()}
-        self.checkpoints.save(self.step, self.trainer.to_stored(self.state), position)
+    def _go_to(self, stored: dict[str, Any]) -> None:
+        plan = self.trainer.plan
+        own = {
+            row: upgrade_position(stored, row, self.config, plan.corpus, plan.cuts, plan.version_1_files)
+            for row in self.trainer.host_rows
+        }
+        self.batches.set_state(own)
+        self._gather_positions(own)
+
+    def _gather_positions(self, own: Positions) -> dict[str, Any]:
+        """Those of all lanes, as JSON. It also brings `trained_tokens` up to date."""
+        told = self.hosts.gather({str(row): position.to_json() for row, position in own.items()})
+        lanes = {row: position for each in told.values() for row, position in each.items()}
+        by_source = zip(*(lane["sources"] for lane in lanes.values()), strict=True)
+        self.trained_tokens = [sum(position["trained"] for position in source) for source in by_source]
+        return lanes
+
+    def _save(self, own: Positions) -> None:
+        stored = {"format_version": FORMAT_VERSION, "lanes": self._gather_positions(own)}
+        self.checkpoints.save(self.step, self.trainer.to_stored(self.state), stored)
 
     def _fetch(self, on_device: dict[str, jax.Array]) -> Metrics:
         metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
+        if not metrics["scored_tokens"]:
+            metrics["loss"] = math.nan  # a mean of nothing, which 0 would misreport
         now = time.perf_counter()
         seconds, self._last_finish = now - self._last_finish, now
         metrics |= {"step_seconds": seconds, "tokens_per_second": metrics["tokens"] / seconds}

@@ -4,10 +4,12 @@ import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.datasets import open_datasets
+from llmtrain.data.index import Indexing
+from llmtrain.data.sharding import Cuts, ceil_div, cut_into_shares
 from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.models.huggingface.config import differences, read_model_config
 from llmtrain.models.schedule import Schedule, plan_schedule
@@ -20,10 +22,14 @@ from llmtrain.presets.resolve import flatten, merge_settings
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import batch_shards, fit_batch
+from llmtrain.trainer.migrations import version_1_cuts, version_1_files
 from llmtrain.trainer.run_folder import Record, RunFolder
+from llmtrain.trainer.run_length import RunLength, run_length
 from llmtrain.trainer.saved_tokenizer import tokenizer_for
 
-FEW_ROWS_A_LANE = 1000  # below this, the lanes' token counts differ enough to show as padding
+# To inspect data, its ids need fit no vocabulary that was not given. To evaluate, no training data is opened.
+Purpose = Literal["train", "inspect", "evaluate"]
+READING_KEYS = {"text_rows", "use_masks", "mark_ids", "token_dtype"}
 
 # These belong to a launch, not to a run: a resumed run does not inherit them.
 LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
@@ -41,9 +47,13 @@ class Plan:
     validation: Corpus | None
     notes: tuple[str, ...]
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
+    length: RunLength
+    cuts: Cuts
+    version_1_files: list[str] | None
 
     def record(self) -> Record:
-        return Record(self.config.model_dump(mode="json"), list(self.derived), self._identity())
+        config, derived = self.config.model_dump(mode="json"), list(self.derived)
+        return Record(config, derived, self._identity(), self.length.given_steps, self.cuts, self.version_1_files)
 
     def _identity(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint's weights and data position to keep their meaning."""
@@ -57,12 +67,14 @@ class Plan:
             "data.tokenizer": self.tokenizer.fingerprint,
             "data.column": list(config.data.columns),
             "data.weights": config.data.weights and list(config.data.weights),
+            "data": config.data.model_dump(mode="json", include=READING_KEYS),
             "data.path": self.corpus.fingerprint() if self.corpus else [SYNTHETIC],
         }
 
 
 def inherited(record: Record) -> Settings:
     stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
+    stored["train"] = stored.get("train", {}) | {"steps": record.given_steps}
     return stored | {"run": {key: value for key, value in stored.get("run", {}).items() if key not in LAUNCH_RUN_KEYS}}
 
 
@@ -100,71 +112,106 @@ def resolve_around(
     return config
 
 
-def make_plan(config: Config, devices: int, hosts: int = 1) -> Plan:
+def make_plan(
+    config: Config, devices: int, hosts: int = 1, purpose: Purpose = "train", indexing: Indexing | None = None
+) -> Plan:
     if devices % hosts:
         raise UserError(f"{devices} devices do not divide among {hosts} hosts. Give --devices a multiple of {hosts}.")
     layout = resolve_layout(config, devices)
     name, tokenizer = tokenizer_for(config)
-    data = _with_absolute_paths(config.data).model_copy(update={"tokenizer": name})
-    corpus, validation, notes = open_datasets(data)
-    _check_vocabulary(config, tokenizer, [each for each in (corpus, validation) if each])
-    given = config.model_copy(update={"data": data})
-    config = _with_derived_values(given, tokenizer, fit_batch(config, layout, hosts))
+    given = config = config.model_copy(update={"data": _with_absolute_paths(config.data)})
+    vocab_size = config.model.vocab_size or ceil_div(tokenizer.vocab_size, 64) * 64  # whole tiles, and room to shard
+    batch_size = fit_batch(config, layout, hosts)
+    config = _with(config, data={"tokenizer": name}, model={"vocab_size": vocab_size}, train={"batch_size": batch_size})
+    rows = batch_size // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
+    schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
+
+    takes_any_id = purpose == "inspect" and not given.model.vocab_size and not tokenizer.marks_ids
+    corpus, validation, notes = open_datasets(
+        config.data, tokenizer, None if takes_any_id else vocab_size, indexing or Indexing(), purpose == "evaluate"
+    )
+    _check_vocabulary(given, tokenizer, [each for each in (corpus, validation) if each])
+    if (unused := _unused_vocabulary(config, tokenizer, corpus)) and purpose == "train" and not given.data.tokenizer:
+        raise UserError(f"{unused} To train on bytes all the same, set data.tokenizer=bytes.")
+    cuts, version_1 = _shares(config, corpus) if purpose != "evaluate" else ([], None)
+    length = run_length(config, cuts, fit_to_epochs=not version_1)
+    config = _with_optimizer_defaults(_with(config, train={"steps": length.steps}))
+
     filled = dict(flatten(config.model_dump()))
     derived = tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None)
-    rows = config.train.rows // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
-    schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
-    notes += tuple(_warnings(config, tokenizer, corpus, schedule, hosts))
-    return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived)
+    notes += (*filter(None, [unused]), *_warnings(config, length, corpus, version_1, schedule))
+    return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived, length, cuts, version_1)
+
+
+def _shares(config: Config, corpus: Corpus | None) -> tuple[Cuts, list[str] | None]:
+    """The cuts, and `version_1_files`. A run keeps its cuts; if they do not fit the data, its resume is refused."""
+    folder = RunFolder(config.run.dir) if config.run.dir else None
+    record = folder.read_record() if folder and folder.has_trained() else None
+    lanes, tokens = config.train.rows, [source.tokens for source in corpus.sources] if corpus else []
+    cuts, version_1 = (record.cuts, record.version_1_files) if record else (None, None)
+    if cuts is None and version_1 and corpus and not all(source.counted for source in corpus.sources):
+        raise UserError("This run began in format 1, so all its data must be counted. Leave out data.count_limit.")
+    if cuts is None and version_1:
+        cuts, version_1 = version_1_cuts(corpus, lanes) if corpus else [], version_1_files(corpus, version_1)
+    if cuts is None or [(len(own) - 1, own[-1]) for own in cuts] != [(lanes, count) for count in tokens]:
+        cuts = cut_into_shares(tokens, lanes, config.train.seq_len)
+    return cuts, version_1
 
 
 def _warnings(
-    config: Config, tokenizer: Tokenizer, corpus: Corpus | None, schedule: Schedule | None, hosts: int
+    config: Config, length: RunLength, corpus: Corpus | None, version_1: list[str] | None, schedule: Schedule | None
 ) -> Iterator[str]:
-    lanes, epochs = config.train.rows, config.data.epochs
-    if corpus:
-        yield from filter(None, (source.slow_layout(hosts, lanes) for source in corpus.sources))
-    if corpus and epochs and lanes > 1 and corpus.rows * epochs < FEW_ROWS_A_LANE * lanes:
+    if length.given_steps and config.train.tokens:
+        yield "train.steps is set, so train.tokens does nothing. Set train.steps=null to go by the tokens."
+    if length.given_steps and length.ends_with_data:
+        yield f"data.epochs ends before train.steps, so the run and its schedule take {length.steps:,} steps."
+    if corpus and version_1 and config.train.rows > 1:
         yield (
-            "With so few rows for each row of the batch, data.epochs will end on many steps that are partly padding. "
-            "inspect-data --throughput shows the fill; a smaller train.batch_size raises it."
+            "This run keeps the shares of equal rows that it began with. Where rows are uneven, it repeats short "
+            "ones before it has seen all the long ones, unless data.epochs is set."
         )
-    if corpus and not corpus.holds_ids and (config.model.vocab_size or 0) > 2 * tokenizer.vocab_size:
-        yield (
-            f"The tokenizer ({config.data.tokenizer}) has {tokenizer.vocab_size:,} ids, so most of the model's "
-            f"{config.model.vocab_size:,} will never occur. Set data.tokenizer to the model's own."
-        )
-    if (config.optimizer.warmup_steps or 0) > config.train.steps:
+    if (config.optimizer.warmup_steps or 0) > length.steps:
         yield "The warm-up is longer than the run, so the learning rate never reaches its peak."
     if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):
         yield "The mesh has one stage, so the pipeline settings do nothing."
 
 
-def _with_derived_values(config: Config, tokenizer: Tokenizer, batch_size: int) -> Config:
+def _with(config: Config, **sections: Settings) -> Config:
     settings = config.model_dump(mode="json")
-    model, optimizer = settings["model"], settings["optimizer"]
-    settings["train"]["batch_size"] = batch_size
-    if model["vocab_size"] is None:
-        model["vocab_size"] = -(-tokenizer.vocab_size // 64) * 64  # whole tiles, and room to shard
-    if optimizer["learning_rate"] is None:
-        at_width_128 = 3e-4 if model["init_from"] else 3e-3  # the rate for random weights would undo trained ones
-        optimizer["learning_rate"] = float(f"{at_width_128 * (128 / model['width']) ** (2 / 3):.2g}")
-    if optimizer["warmup_steps"] is None:
-        optimizer["warmup_steps"] = min(config.train.steps // 10, 2000)
-    return validate(settings)
+    return validate(settings | {name: settings[name] | changes for name, changes in sections.items()})
+
+
+def _with_optimizer_defaults(config: Config) -> Config:
+    model, defaults = config.model, {}
+    if config.optimizer.learning_rate is None:
+        at_width_128 = 3e-4 if model.init_from else 3e-3  # the rate for random weights would undo trained ones
+        defaults["learning_rate"] = float(f"{at_width_128 * (128 / model.width) ** (2 / 3):.2g}")
+    if config.optimizer.warmup_steps is None:
+        defaults["warmup_steps"] = min(config.train.total_steps // 10, 2000)
+    return _with(config, optimizer=defaults)
 
 
 def _check_vocabulary(config: Config, tokenizer: Tokenizer, corpora: list[Corpus]) -> None:
-    holds_ids = [source.holds_ids for corpus in corpora for source in corpus.sources]
-    if len(set(holds_ids)) > 1 and not tokenizer.marks_ids:
+    has_text = any(source.counts.text_rows for corpus in corpora for source in corpus.sources)
+    if has_text and any(corpus.holds_ids for corpus in corpora) and not tokenizer.marks_ids:
         raise UserError(
             "Some of the data is text and some is token ids. Set data.tokenizer to the one that made the ids."
         )
-    if (size := config.model.vocab_size) and size < tokenizer.vocab_size and not all(holds_ids):
+    if has_text and (size := config.model.vocab_size) and size < tokenizer.vocab_size:
         raise UserError(
             f"The tokenizer gives ids up to {tokenizer.vocab_size - 1}, but model.vocab_size={size} ends at "
             f"{size - 1}. Set model.vocab_size to {tokenizer.vocab_size} or more, or to null."
         )
+
+
+def _unused_vocabulary(config: Config, tokenizer: Tokenizer, corpus: Corpus | None) -> str | None:
+    if not corpus or corpus.holds_ids or (config.model.vocab_size or 0) <= 2 * tokenizer.vocab_size:
+        return None
+    return (
+        f"The tokenizer ({config.data.tokenizer}) has {tokenizer.vocab_size:,} ids, so most of the model's "
+        f"{config.model.vocab_size:,} will never occur. Set data.tokenizer to the model's own, by its name on the "
+        "Hugging Face hub or its folder."
+    )
 
 
 def _with_absolute_paths(data: DataConfig) -> DataConfig:

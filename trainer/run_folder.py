@@ -17,8 +17,8 @@ from llmtrain.presets.paths import cache_folder, local_path
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.bucket import Lease
+from llmtrain.trainer.migrations import FORMAT_VERSION, upgrade_record
 
-FORMAT_VERSION = 1
 CHANGEABLE = ("train", "optimizer", "data", "checkpoint")
 
 
@@ -26,6 +26,9 @@ class Record(NamedTuple):
     config: dict[str, Any]
     derived: list[str]
     identity: dict[str, Any]
+    given_steps: int | None  # train.steps as the user set it; the config has the steps that came of it
+    cuts: list[list[int]] | None  # None while the identity still has the data's fingerprint in version 1's form
+    version_1_files: list[str] | None  # that fingerprint, in a run that began in version 1
 
 
 class RunFolder:
@@ -71,11 +74,13 @@ class RunFolder:
             return None
         try:
             stored = json.loads(self.record.read_bytes())
-            if (found := stored["format_version"]) != FORMAT_VERSION:
+            if (found := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise UserError(
-                    f"{self.path} has format {found}; this release reads {FORMAT_VERSION}. Upgrade llmtrain."
+                    f"{self.path} has format {found}; this release reads up to {FORMAT_VERSION}. Upgrade llmtrain."
                 )
-            return Record(dict(stored["config"]), list(stored["derived"]), dict(stored["identity"]))
+            stored = upgrade_record(stored, self.has_trained())
+            sections = dict(stored["config"]), list(stored["derived"]), dict(stored["identity"])
+            return Record(*sections, stored["given_steps"], stored["cuts"], stored["version_1_files"])
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{self.record} is not a run record. Restore it, or choose another run.dir.") from None
 
@@ -86,7 +91,7 @@ class RunFolder:
             return []
         # A key that is newer than the record had its default there.
         config = validate({name: old.config[name] for name in ("model", *CHANGEABLE)}).model_dump(mode="json")
-        now = dict(flatten(new.identity))
+        now = dict(flatten(new.identity)) | ({"data.path": new.version_1_files} if old.cuts is None else {})
         was = {key: value for key, value in flatten(config) if key in now} | dict(flatten(old.identity))
         if conflicts := differences(was, now):
             raise UserError(

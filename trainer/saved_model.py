@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmtrain.data.datasets import open_datasets
+from llmtrain.data.index import Indexing
 from llmtrain.models.huggingface.config import read_model_config
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
 from llmtrain.presets.layout import resolve_layout
 from llmtrain.presets.preset_file import Settings
-from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
+from llmtrain.presets.schema import SYNTHETIC, TOKENIZER_KEYS, Config, DataConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import fit_batch
 from llmtrain.trainer.plan import Plan, inherited, make_plan, resolve_around
@@ -18,6 +18,7 @@ from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_tokenizer import has_tokenizer
 
 EVAL_LENGTH = 2048  # the default for a Hugging Face model, and the fewest tokens that a device takes at a time
+CHOICE_OF_DATA = ("path", "weights", "split", "eval_path", "eval_split", "epochs", "cache_dir")
 NO_TOKENIZER = "The run does not say which tokenizer made its ids. Give it as data.tokenizer=NAME."
 
 
@@ -40,9 +41,10 @@ class SavedModel:
             stored = inherited(record)
             trained = validate(stored)
             model, data = trained.model, trained.data.model_dump(mode="json")
-            stored["data"] = {"tokenizer": data["tokenizer"], "column": trained.data.columns[0]}
-            stored["train"] |= {"batch_size": None, "grad_accum": 1}
-            if trained.data.tokenizer != "bytes" or has_tokenizer(folder) or not _trained_on_ids(trained.data):
+            stored["data"] = {key: value for key, value in data.items() if key not in CHOICE_OF_DATA}
+            stored["data"]["column"] = trained.data.columns[0]
+            stored["train"] |= {"batch_size": None, "grad_accum": 1, "tokens": None}
+            if trained.data.tokenizer != "bytes" or has_tokenizer(folder):
                 fingerprint = record.identity["data.tokenizer"]
         else:
             model, data, step = read_model_config(source := model_location(source)), {}, None
@@ -57,22 +59,24 @@ class SavedModel:
         config = config.model_copy(update={"run": run})
         return cls(source, config, folder if step else None, step, data, fingerprint, lacks)
 
-    def plan(self, devices: int, hosts: int = 1) -> Plan:
+    def plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:
         """One without data."""
-        return self._plan({"path": SYNTHETIC, "tokenizer": self.config.data.tokenizer}, devices, hosts)
+        data = {"path": SYNTHETIC, **self.config.data.model_dump(include=TOKENIZER_KEYS)}
+        return self._plan(data, devices, hosts, indexing)
 
-    def eval_plan(self, devices: int, hosts: int = 1) -> Plan:
+    def eval_plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:
         """Its validation data is what the user named, or else the run's, or else the built-in text's."""
         given, before = self.config.data, self.trained_on
-        data = given.model_dump(mode="json") | {"weights": None, "column": given.columns[0], "epochs": None}
+        data = given.model_dump(mode="json") | {"count_limit": 2**62}  # every token is going to be read anyway
         if given.eval_path or given.path:
             split = given.eval_split or (None if given.split == "train" else given.split)
             data |= {"eval_path": given.eval_path or given.path, "eval_split": split}
         else:
             data |= {key: data[key] or before.get(key) for key in ("eval_path", "eval_split")}
-        # Without a path of its own, validation data is a part of the training data, as in TFDS.
-        data |= {"path": SYNTHETIC if data["eval_path"] else before.get("path"), "split": "train"}
-        plan = None if data["eval_path"] == SYNTHETIC else self._plan(data, devices, hosts)
+            data |= {key: before[key] for key in ("path", "weights", "split") if key in before}
+            if before and given.columns[0] == DataConfig(**before).columns[0]:  # the user has named no other
+                data["column"] = before["column"]
+        plan = None if data["eval_path"] == SYNTHETIC else self._plan(data, devices, hosts, indexing)
         if not plan or not plan.validation:
             raise UserError(f"{self.source} has no validation data. Name a file, folder or glob in data.eval_path.")
         if self.lacks_tokenizer and not plan.validation.holds_ids:
@@ -95,11 +99,11 @@ class SavedModel:
 
         return read
 
-    def _plan(self, data: Settings, devices: int, hosts: int) -> Plan:
+    def _plan(self, data: Settings, devices: int, hosts: int, indexing: Indexing | None = None) -> Plan:
         settings = self.config.model_dump(mode="json") | {"data": data}
         least = devices * -(-EVAL_LENGTH // self.config.train.seq_len)
         settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), hosts, least)
-        plan = make_plan(validate(settings), devices, hosts)
+        plan = make_plan(validate(settings), devices, hosts, "evaluate", indexing)
         if self.tokenizer not in (None, plan.tokenizer.fingerprint):
             raise UserError(
                 f"{self.source} was trained with another tokenizer than {plan.config.data.tokenizer} is now. "
@@ -112,11 +116,3 @@ def stored_name(name: str, variable: Any) -> str:
     from llmtrain.models.weights import RouterBias
 
     return f"{'router' if isinstance(variable, RouterBias) else 'params'}.{name}"
-
-
-def _trained_on_ids(data: DataConfig) -> bool:
-    try:
-        corpus = open_datasets(data).train
-    except UserError:  # the data is gone, so the user has to say
-        return True
-    return bool(corpus and corpus.holds_ids)

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array, lax
 
 from llmtrain.data.packing import Batch, pack
+from llmtrain.data.validation import Loss
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.kernels.cpu import settle
@@ -104,28 +105,28 @@ class Trainer:
     def compile_step(self) -> jax.stages.Compiled:
         return self.trace_step().lower().compile(compiler_options(self.compute))
 
-    def validation_loss(self, state: TrainState, batches: Iterable[Batch]) -> float:
-        *_, (loss, tokens) = self.running_loss(state.params, state.router, batches)
-        return loss / tokens
+    def validation_loss(self, state: TrainState, batches: Iterable[Batch]) -> Loss:
+        *_, loss = Loss(0.0, 0), *self.running_loss(state.params, state.router, batches)
+        return loss
 
-    def running_loss(self, params: Arrays, router: Arrays, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
-        """The loss and the real tokens, summed up to each batch. The next is prepared while one runs."""
-        loss, tokens = 0.0, 0
+    def running_loss(self, params: Arrays, router: Arrays, batches: Iterable[Batch]) -> Iterator[Loss]:
+        """Summed up to each batch. The next is prepared while one runs."""
+        loss = Loss(0.0, 0)
         placed = map(self.place, batches)
         batch = next(placed, None)
         while batch is not None:
-            sums, batch = self._evaluate(params, router, batch), next(placed, None)
+            (total, tokens), batch = self._evaluate(params, router, batch), next(placed, None)
             # One at a time: independent programs with collectives can starve each other on simulated devices.
-            loss, tokens = loss + float(sums[0]), tokens + int(sums[1])
-            yield loss, tokens
+            loss = Loss(loss.total + float(total), loss.tokens + int(tokens))
+            yield loss
 
     def gradients(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Arrays, Array, RouterStats | None]:
-        """The gradient of the mean over the batch's real tokens, with the summed loss and router statistics."""
-        tokens = jnp.maximum(batch.real.sum(), 1)
+        """The gradient of the mean over the batch's scored tokens, with the summed loss and router statistics."""
+        scored, routed = jnp.maximum(batch.scored.sum(), 1), jnp.maximum(batch.real.sum(), 1)
 
         def objective(params: Arrays, microbatch: Batch) -> tuple[Array, Any]:
             loss, stats = self._sums(params, router, microbatch)
-            return (loss + (stats.balance_loss.sum() if stats else 0)) / tokens, (loss, stats)
+            return loss / scored + (stats.balance_loss.sum() / routed if stats else 0), (loss, stats)
 
         grads, (loss, stats) = self._sum_over_microbatches(
             lambda part: jax.grad(objective, has_aux=True)(params, part), batch
@@ -166,16 +167,17 @@ class Trainer:
     def _evaluate(self) -> Any:
         def sums(params: Arrays, router: Arrays, batch: Batch) -> tuple[Array, Array]:
             loss = self._sum_over_microbatches(lambda part: self._sums(params, router, part)[0], batch)
-            return loss, batch.real.sum()
+            return loss, batch.scored.sum()
 
         return jax.jit(sums, compiler_options=compiler_options(self.compute))
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
-        config, step, tokens = self.config, state.step + 1, batch.real.sum()
+        config, step, tokens, scored = self.config, state.step + 1, batch.real.sum(), batch.scored.sum()
         grads, loss, stats = self.gradients(state.params, state.router, batch)
         # When the data runs out, the last batches are part padding. Their tokens must not weigh more than others did.
-        rate = learning_rate(config.optimizer, config.train.steps, step) * (tokens / batch.real.size)
-        metrics = {"loss": loss / tokens, "grad_norm": optax.tree.norm(grads), "tokens": tokens, "learning_rate": rate}
+        rate = learning_rate(config.optimizer, config.train.total_steps, step) * (tokens / batch.real.size)
+        metrics = {"loss": loss / jnp.maximum(scored, 1), "grad_norm": optax.tree.norm(grads), "learning_rate": rate}
+        metrics |= {"tokens": tokens, "scored_tokens": scored}
         router = state.router
         if stats and config.model.moe:
             router = {name: rebalance(bias, stats.load, config.model.moe.bias_rate) for name, bias in router.items()}

@@ -29,7 +29,7 @@ ACCELERATOR_TILES = Tiles((1024, 1024), loss=4096, experts=1024, experts_togethe
 class Kernels(NamedTuple):
     attention: Callable[..., Array]  # (q, k, v, first_key, last_key, scale, run)
     experts: Callable[..., Array]  # (x, experts, gates, gate_up, down)
-    loss: Callable[..., Array]  # (hidden, output, targets, real, vocab_axes)
+    loss: Callable[..., Array]  # (hidden, output, targets, scored, vocab_axes)
     swap: Callable[..., Array] = swap_blocks  # (rows, sent, received, axes)
     notes: tuple[str, ...] = ()  # for the user, on any that is not the usual one
 

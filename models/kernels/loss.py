@@ -18,9 +18,9 @@ Chunks = tuple[Array, Array, Array]
 
 
 def cross_entropy_sum(
-    hidden: Array, output: Array, targets: Array, real: Array, chunk: int, platform: str, vocab_axes: MeshAxes = ()
+    hidden: Array, output: Array, targets: Array, scored: Array, chunk: int, platform: str, vocab_axes: MeshAxes = ()
 ) -> Array:
-    """The loss summed over the `real` tokens. `hidden` is [..., width] and `output` is [width, vocabulary].
+    """The loss summed over the `scored` tokens. `hidden` is [..., width] and `output` is [width, vocabulary].
 
     With `vocab_axes`, `output` is this device's part of the vocabulary and `targets` count from its start. The
     result is then this device's term of a sum over those axes, and its gradient is right only as part of that sum.
@@ -32,7 +32,7 @@ def cross_entropy_sum(
     def in_chunks(x: Array) -> Array:
         return pad_to(x.reshape(tokens, -1), (chunks, 1)).reshape(chunks, chunk, -1)
 
-    return _chunked(platform, vocab_axes, output, (in_chunks(hidden), in_chunks(targets), in_chunks(real)))
+    return _chunked(platform, vocab_axes, output, (in_chunks(hidden), in_chunks(targets), in_chunks(scored)))
 
 
 def _chunk_loss(platform: str, vocab_axes: MeshAxes, output: Array, chunk: Chunks) -> tuple[Array, Array, Array]:
@@ -40,17 +40,17 @@ def _chunk_loss(platform: str, vocab_axes: MeshAxes, output: Array, chunk: Chunk
 
     Leaving the softmax's division to that factor saves a pass over the logits.
     """
-    hidden, targets, real = chunk
+    hidden, targets, scored = chunk
     logits = contract("td,dv->tv", hidden, output)
     peak = lax.pmax(logits.max(-1, keepdims=True), vocab_axes)
     weights = narrow_exp(logits - peak, hidden.dtype, platform)
     total = lax.psum(weights.sum(-1, jnp.float32, keepdims=True), vocab_axes)
-    held_here = real & (targets >= 0) & (targets < logits.shape[-1])
+    held_here = scored & (targets >= 0) & (targets < logits.shape[-1])
     target = jnp.take_along_axis(logits, targets, -1, mode="clip") - peak
     at_target = (narrow_exp(target, hidden.dtype, platform) - total).astype(hidden.dtype)
     place = jnp.arange(len(targets))[:, None], jnp.where(held_here, targets, logits.shape[-1])
     d_logits = weights.at[place].set(at_target, mode="drop", unique_indices=True)
-    return jnp.where(held_here, jnp.log(total) - target, 0).sum(), d_logits, real / total
+    return jnp.where(held_here, jnp.log(total) - target, 0).sum(), d_logits, scored / total
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

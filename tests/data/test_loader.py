@@ -1,46 +1,43 @@
-import json
 from collections import Counter
-from contextlib import closing
-from itertools import islice, takewhile
+from itertools import islice
 
 import numpy as np
 import pytest
+from corpora import (
+    corpus_of,
+    cuts_for,
+    in_miniature,
+    loader,
+    numbered,
+    pairs_in,
+    pairs_of,
+    take,
+    through_hosts,
+)
 from formats import FORMATS, write
 from helpers import plan_for
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from llmtrain.data.corpus import Corpus, Source
-from llmtrain.data.loader import training_batches
-from llmtrain.data.readers.base import MemoryReader
-from llmtrain.data.tokenizer import ByteTokenizer
-from llmtrain.presets.errors import UserError
-from llmtrain.presets.validate import validate
+from llmtrain.data.lanes import Position, SourcePosition
+from llmtrain.data.sharding import ceil_div, steps_for_epochs
+from llmtrain.data.token_file import TokenFile
+
+tweets = st.lists(st.integers(0, 12), min_size=1, max_size=80)
+books = st.lists(st.integers(100, 900), min_size=1, max_size=4)
+one_huge_document = st.tuples(st.integers(1, 4000)).map(list)
+tweets_beside_books = st.tuples(tweets, books).map(lambda both: both[0] + both[1])
+lengths = (
+    tweets | one_huge_document | tweets_beside_books | tweets_beside_books.flatmap(st.permutations).map(list)
+).filter(any)
+lengths = lengths | lengths.map(sorted) | lengths.map(lambda each: sorted(each, reverse=True))
+batch_sizes, row_lengths = st.sampled_from([1, 2, 3, 4, 8, 16, 50]), st.sampled_from([1, 5, 16, 64])
 
 
-@pytest.fixture(autouse=True, scope="module")
-def blocks_of_three_rows():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Source, "block_rows", 3)
+@pytest.fixture
+def miniature():
+    with in_miniature():
         yield
-
-
-def source(texts, weight=1.0):
-    return Source((MemoryReader("a", texts[:4]), MemoryReader("b", []), MemoryReader("c", texts[4:])), weight)
-
-
-def loader(data, batch_size, length, epochs=None, rows=None, tokenizer=None, seed=0):
-    """`data` is a corpus, a list of texts, or None for random tokens."""
-    settings = {"train": {"batch_size": batch_size, "seq_len": length}, "data": {"epochs": epochs}}
-    config = validate(settings | {"run": {"seed": seed}})
-    corpus = Corpus((source(data),)) if isinstance(data, list) else data
-    return closing(training_batches(config, corpus, tokenizer or ByteTokenizer(), rows or range(batch_size)))
-
-
-def take(count, *arguments, **options):
-    """`count` batches, or all of them up to the first that is only padding."""
-    with loader(*arguments, **options) as batches:
-        return list(islice(batches, count) if count else takewhile(lambda batch: batch.real.any(), batches))
 
 
 def documents_by_lane(batches):
@@ -50,148 +47,151 @@ def documents_by_lane(batches):
     return [lane.split(chr(257))[:-1] for lane in lanes]
 
 
-def test_documents_around_the_row_length_lose_no_token():
-    texts = [letter * size for letter, size in zip("abcdefg", [14, 15, 16, 17, 55, 1, 0], strict=True)]
-    batches = take(None, texts, 1, 16, epochs=1)
+@settings(max_examples=100)
+@given(lengths, batch_sizes, row_lengths)
+def test_one_epochs_worth_of_batches_holds_every_token(lengths, batch_size, length):
+    with in_miniature():
+        documents = numbered(lengths)
+        batches = take(ceil_div(sum(lengths), batch_size * length), corpus_of(documents), batch_size, length)
+    assert pairs_in(batches).keys() == pairs_of(documents).keys()
+    assert all(batch.real.all() for batch in batches)
+
+
+@settings(max_examples=100)
+@given(st.lists(lengths, min_size=1, max_size=4), batch_sizes, row_lengths, st.integers(1, 3))
+@example([[9]], 16, 5, 200)
+@example([[70]] * 20, 8, 16, 1)
+def test_epochs_train_each_token_that_often_in_nearly_full_batches(sources, batch_size, length, epochs):
+    documents = [numbered(own, first=10_000 * number) for number, own in enumerate(sources)]
+    with in_miniature():
+        corpus = corpus_of(*documents, weights=[number + 1 for number in range(len(sources))])
+        batches = take(None, corpus, batch_size, length, epochs)
+    assert pairs_in(batches) == pairs_of([each for own in documents for each in own] * epochs)
+    assert len(batches) == steps_for_epochs(cuts_for(corpus, batch_size, length), epochs, length)
+    assert len(batches) <= ceil_div(epochs * corpus.tokens, batch_size * length) + 1
+    for inputs, targets, positions, real, scored in batches:
+        continues = real[:, 1:] & (positions[:, 1:] > 0)
+        assert (inputs[:, 1:] == targets[:, :-1])[continues].all()
+        assert (np.diff(positions) == 1)[continues].all()
+        assert (positions[:, 0] == 0).all() and (scored == real).all()
+
+
+@given(lengths, batch_sizes, row_lengths, st.integers(1, 2))
+def test_a_corpus_that_is_not_counted_still_trains_each_token_once_an_epoch(lengths, batch_size, length, epochs):
+    documents = numbered(lengths)
+    with in_miniature(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llmtrain.data.index.SAMPLED_PARTS", 2)
+        corpus = corpus_of(documents, counted=False)
+        assert pairs_in(take(None, corpus, batch_size, length, epochs)) == pairs_of(documents * epochs)
+
+
+corpora = st.none() | st.tuples(st.lists(lengths, min_size=1, max_size=2), st.booleans())
+
+
+@settings(max_examples=60)
+@given(corpora, st.sampled_from([None, 1, 2]), st.integers(0, 30), st.integers(0, 30))
+def test_resuming_twice_on_other_hosts_gives_the_batches_of_an_unbroken_run(data, epochs, first, second):
+    with in_miniature():
+        corpus = data and corpus_of(*map(numbered, data[0]), counted=data[1])
+        resumed = through_hosts(corpus, 4, 7, epochs, [(4, first), (2, second), (4, 64 - first - second)])
+        np.testing.assert_array_equal(resumed, take(64, corpus, 4, 7, epochs))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_one_file_on_16_hosts_resumes_exactly_in_every_format(name, miniature):
+    texts = [f"row {index} " * (1 + index % 9) for index in range(130)]
+    corpus = plan_for(f"data.path={write(name, texts)}", "data.text_rows=line").corpus
+    resumed = through_hosts(corpus, 16, 20, 2, [(16, 3), (2, 14), (4, 15)])
+    unbroken = take(32, corpus, 16, 20, 2)
+    np.testing.assert_array_equal(resumed, unbroken)
+    assert not unbroken[-1].real.any()
+    assert pairs_in(unbroken) == pairs_of([text.encode() if corpus.holds_ids else text for text in texts] * 2)
+
+
+def test_a_resume_reads_only_from_its_position(monkeypatch, miniature):
+    corpus = corpus_of([f"{index:04}" for index in range(3000)])
+    with loader(corpus, 1, 5) as batches:
+        list(islice(batches, 2500))
+        state = batches.get_state()
+    read, original = [], TokenFile.read
+    monkeypatch.setattr(TokenFile, "read", lambda self, a, b: read.append(b - a) or original(self, a, b))
+    with loader(corpus, 1, 5) as batches:
+        batches.set_state(state)
+        next(batches)
+    assert 0 < sum(read) <= 200
+
+
+def test_documents_around_the_row_length_go_on_in_the_next_batch():
+    texts = [letter * size for letter, size in zip("abcdef", [14, 16, 17, 55, 1, 0], strict=True)]
+    batches = take(None, corpus_of(texts), 1, 16, epochs=1)
     assert sorted(documents_by_lane(batches)[0]) == sorted(texts)
     assert all(batch.real.all() for batch in batches[:-1])
 
 
-some_texts = st.lists(st.text("\0ab", max_size=30), min_size=1, max_size=25)
-
-
-@given(some_texts, st.integers(1, 6), st.integers(1, 12), st.integers(1, 3))
-def test_every_row_is_trained_once_an_epoch_on_its_own_next_tokens(texts, batch_size, length, epochs):
-    batches = take(None, texts, batch_size, length, epochs)
-    assert Counter(text for lane in documents_by_lane(batches) for text in lane) == Counter(texts * epochs)
-    for inputs, targets, positions, real in batches:
-        continues = real[:, 1:] & (positions[:, 1:] > 0)
-        assert (inputs[:, 1:] == targets[:, :-1])[continues].all()
-        assert (np.diff(positions) == 1)[continues].all()
-        assert (continues == (targets[:, :-1] != 257))[real[:, 1:]].all()
-        assert (positions[:, 0] == 0).all() and (positions[inputs == 256] == 0).all()
-
-
-def test_padding_is_told_by_length_when_the_marks_are_id_zero():
-    class ZeroMarks(ByteTokenizer):
-        bos = eos = 0
-
-    (batch,) = take(None, ["a\0b"], 1, 6, epochs=1, tokenizer=ZeroMarks())
-    assert batch.inputs.tolist() == [[0, 97, 0, 98, 0, 0]]
-    assert batch.targets.tolist() == [[97, 0, 98, 0, 0, 0]]
-    assert batch.positions.tolist() == [[0, 1, 2, 3, 0, 0]]
-    assert batch.real.tolist() == [[True] * 4 + [False] * 2]
-
-
-mixtures = st.tuples(some_texts, some_texts).map(lambda pair: Corpus((source(pair[0], 3), source(pair[1]))))
-
-
-def through_hosts(data, batch_size, length, epochs, legs):
-    """The global batches of a run that is saved and resumed after each (hosts, steps) leg."""
-    steps, state = [], None
-    for hosts, count in legs:
-        parts, saved = [], {}
-        for rows in np.split(np.arange(batch_size), hosts):
-            with loader(data, batch_size, length, epochs, rows.tolist()) as batches:
-                if state:
-                    batches.set_state(json.loads(state))
-                parts.append(list(islice(batches, count)))
-                saved |= batches.get_state()
-        steps += [np.concatenate(step, axis=1) for step in zip(*parts, strict=True)]
-        state = json.dumps(saved)
-    return steps
-
-
-@given(some_texts | mixtures | st.none(), st.sampled_from([None, 1, 2]), st.integers(0, 9), st.integers(0, 9))
-def test_resuming_twice_on_other_hosts_gives_the_batches_of_an_unbroken_run(data, epochs, first, second):
-    resumed = through_hosts(data, 4, 7, epochs, [(4, first), (2, second), (4, 20 - first - second)])
-    np.testing.assert_array_equal(resumed, take(20, data, 4, 7, epochs))
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_one_file_on_16_hosts_resumes_exactly_in_every_format(name):
-    texts = [f"row {index} " * (1 + index % 9) for index in range(130)]
-    corpus = plan_for(f"data.path={write(name, texts)}").corpus
-    resumed = through_hosts(corpus, 16, 20, 2, [(16, 3), (2, 14), (4, 43)])
-    unbroken = take(60, corpus, 16, 20, 2)
-    np.testing.assert_array_equal(resumed, unbroken)
-    assert not unbroken[-1].real.any()
-    assert sum(batch.real.sum() for batch in unbroken) == 2 * sum(
-        len(text) + (-1 if ".bin" in name else 1) for text in texts
-    )
-
-
-def test_a_resume_reads_only_from_its_position(monkeypatch):
-    texts = [f"{index:04}" for index in range(3000)]
-    with loader(texts, 1, 5) as batches:
-        list(islice(batches, 2500))
-        state = batches.get_state()
-    read, values = [], MemoryReader.values
-    monkeypatch.setattr(MemoryReader, "values", lambda self, a, b: read.append(b - a) or values(self, a, b))
-    with loader(texts, 1, 5) as batches:
-        batches.set_state(state)
-        next(batches)
-    assert 0 < sum(read) <= 12
+@pytest.mark.parametrize("batch_size", [1, 3, 8])
+def test_packed_blocks_and_long_documents_get_whole_rows(batch_size):
+    (first, *batches) = take(150, corpus_of(numbered([64] * 1001)), batch_size, 64)
+    assert all((batch.positions == np.arange(64)).all() for batch in (first, *batches))
+    batches = take(3000 // batch_size, corpus_of(numbered([100_003, 17, 50_001])), batch_size, 64)
+    assert np.mean([batch.positions[:, -1] == 63 for batch in batches]) > 0.98
 
 
 def test_a_host_whose_data_ends_first_gives_padding_until_all_have_ended():
-    texts = ["a", "b" * 39]
-    first, second = ([batch.real.sum() for batch in take(5, texts, 2, 10, 1, rows=[row])] for row in (0, 1))
-    assert (first, second) == ([2, 0, 0, 0, 0], [10, 10, 10, 10, 0])
+    corpus = corpus_of(["a", "b" * 22])
+    first, second = ([batch.real.sum() for batch in take(3, corpus, 2, 10, 1, rows=[row])] for row in (0, 1))
+    assert (first, second) == ([10, 10, 0], [5, 0, 0])
 
 
 @pytest.mark.parametrize("batch_size", [1, 8, 13])
 def test_a_mixture_keeps_its_weights_in_tokens_whatever_the_rows_lengths(batch_size):
-    corpus = Corpus((source(["a" * 3] * 50, 0.7), source(["b" * 90] * 5, 0.2), source(["c" * 20] * 9, 0.1)))
+    corpus = corpus_of(["a" * 3] * 50, ["b" * 90] * 5, ["c" * 20] * 9, weights=[0.7, 0.2, 0.1])
     rows = np.array([batch.targets.min(1) for batch in take(200, corpus, batch_size, 8)])
     for letter, weight in zip(b"abc", (0.7, 0.2, 0.1), strict=True):
         assert (rows == letter).mean(0) == pytest.approx(weight, abs=0.02)
         assert (np.abs((rows == letter).sum(1) - weight * batch_size) < 1.01).all()
 
 
-def test_a_mixture_with_epochs_reads_all_of_every_source():
-    short, long = ["a" * 5] * 3, [f"b{index}" for index in range(40)]
-    batches = take(None, Corpus((source(short, 9), source(long))), 2, 4, epochs=2)
-    targets = np.concatenate([batch.targets[batch.real] for batch in batches])
-    assert Counter(targets.tolist()) == Counter([*"".join(short + long).encode(), *[257] * 43] * 2)
-
-
-def test_a_null_among_token_ids_adds_no_foreign_marks():
-    corpus = plan_for(f"data.path={write('a.parquet', [None] * 40 + [[1, 2, 3]])}", "model.vocab_size=8").corpus
-    assert [batch.targets.tolist() for batch in take(None, corpus, 1, 2, epochs=1)] == [[[2, 3]]]
-
-
-def test_data_with_nothing_to_predict_is_refused():
-    with pytest.raises(UserError, match="has two tokens"):
-        take(1, plan_for(f"data.path={write('a.jsonl', [[1], [2], []])}").corpus, 2, 4)
+def test_the_other_sources_fill_in_by_their_weights_for_one_that_has_ended():
+    corpus = corpus_of(["a" * 7], ["b" * 7] * 900, ["c" * 7] * 900, weights=[6, 1, 3])
+    rows = Counter(chr(row.min()) for batch in take(100, corpus, 4, 8, epochs=1) for row in batch.targets)
+    assert rows == pytest.approx({"a": 1, "b": 100, "c": 300}, abs=6)
 
 
 def test_each_epoch_and_seed_has_its_own_order():
     texts = [f"{index:02}" for index in range(30)]
     once, thrice, reseeded = (
-        documents_by_lane(take(None, texts, 1, 9, epochs, seed=seed))[0] for epochs, seed in ((1, 0), (3, 0), (1, 1))
+        documents_by_lane(take(None, corpus_of(texts), 1, 10, epochs, seed=seed))[0]
+        for epochs, seed in ((1, 0), (3, 0), (1, 1))
     )
     assert thrice[:30] == once
     assert len({tuple(order) for order in (texts, once, thrice[30:60], thrice[60:], reseeded)}) == 5
 
 
-def test_a_file_sorted_by_topic_is_mixed_from_the_first_batch_and_weighted_evenly():
-    texts = ["a"] * 10 + ["b" * 20] * 10
-    batches = take(600, texts, 2, 8)
-    assert {ord("a"), ord("b")} <= set(batches[0].targets.ravel())
-    seen = Counter(text for lane in documents_by_lane(batches) for text in lane)
-    assert seen["a"] == pytest.approx(seen["b" * 20], rel=0.1)
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("name", ["a.parquet", "one-group.parquet", "a.jsonl.gz", "one-document.jsonl"])
+def test_a_sorted_file_is_drawn_on_evenly_from_the_start(name, batch_size):
+    rows = [[kind] * 65 for kind in range(10) for _ in range(5000 if "parquet" in name else 1000)]
+    rows = [[each for row in rows for each in row]] if "document" in name else rows
+    corpus = plan_for(f"data.path={write(name, rows, len(rows) if 'group' in name else 1000)}").corpus
+    kinds = np.concatenate([batch.targets[:, 0] for batch in take(800 // batch_size, corpus, batch_size, 64)])
+    assert 55 < np.bincount(kinds, minlength=10).min() <= np.bincount(kinds).max() < 110
+    assert len(set(kinds[:60])) == 10
 
 
-def test_fewer_rows_than_lanes_fill_a_batch_with_different_text():
-    (batch,) = take(1, [" ".join(map(str, range(2000)))], 8, 16)
+def test_one_document_fills_a_batch_with_different_text():
+    (batch,) = take(1, corpus_of([" ".join(map(str, range(2000)))]), 8, 16)
     assert batch.real.all()
     assert len({row.tobytes() for row in batch.inputs}) == 8
 
 
 def test_a_stored_position_keeps_its_meaning():
-    """Checkpoints hold positions, so a change to the order of rows needs a new format version."""
-    with loader([f"<{index}>" for index in range(20)], 2, 12) as batches:
-        batches.set_state({"0": [1, 2, 1, 2], "1": [0, 0, 0, 0]})
-        lanes = documents_by_lane(list(islice(batches, 2)))
-    assert lanes == [["5>", "<14>", "<19>", "<9>", "<8>"], ["<10>", "<12>", "<11>", "<18>"]]
+    """Checkpoints hold positions, so a change to the order of tokens needs a new format version."""
+    corpus = corpus_of(numbered([*np.random.RandomState(0).randint(300, size=30_000), 3_000_000]))
+    assert [part.total.tokens for part in corpus.sources[0].parts[:2]] == [528, 520651]
+    with loader(corpus, 2, 128) as batches:
+        batches.set_state({0: Position(9, (SourcePosition(1, 0, 2, 256, 384),)), 1: Position()})
+        assert [batch.targets[:, -1].tolist() for batch in islice(batches, 3)] == [
+            [7414134, 4025540],
+            [5915126, 7330422],
+            [5844470, 5254134],
+        ]

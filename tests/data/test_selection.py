@@ -270,6 +270,14 @@ def test_a_folder_of_two_kinds_is_refused_with_a_glob_that_works(data):
     assert names(select(str(error.value).split("'")[1]).train, "set[1]") == data
 
 
+def test_notes_beside_a_stray_table_are_not_passed_over():
+    for name in ("a.md", "b.md", "budget.csv"):
+        Path("notes").mkdir(exist_ok=True)
+        Path("notes", name).write_text("text\nrow\n")
+    with pytest.raises(UserError, match=r"several kinds.*notes/\*\.md"):
+        select_files(DataConfig(path="notes"))
+
+
 def test_paths_that_give_nothing():
     touch("set", "README.md run/run.json run/metrics.jsonl")
     for path in ("set", "*.parquet", "set/README.md/x"):

@@ -95,7 +95,7 @@ def test_loss(platform, dtype, tolerance, chunk):
     def ours(hidden, output):
         return cross_entropy_sum(hidden.astype(dtype), output.astype(dtype), batch.targets, batch.real, chunk, platform)
 
-    expected = value_and_grads(partial(naive.cross_entropy_sum, targets=batch.targets, real=batch.real), *inputs)
+    expected = value_and_grads(partial(naive.cross_entropy_sum, targets=batch.targets, scored=batch.real), *inputs)
     assert_close(as_compiled(platform, ours, *inputs), expected, tolerance)
     assert_close(jax.jit(ours)(*inputs), expected[0], tolerance)
 

@@ -19,7 +19,7 @@ def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance
         expected_grads, (expected_loss, balance, loads) = jax.jit(jax.grad(objective, has_aux=True))(params)
     gradients = jax.jit(trainer.gradients, compiler_options=compiler_options(trainer.compute))
     grads, loss, stats = gradients(params, router, trainer.place(batch))
-    assert_close(loss / batch.real.sum(), expected_loss, loss_tolerance)
+    assert_close(loss / batch.scored.sum(), expected_loss, loss_tolerance)
     assert_close(grads, expected_grads, gradient_tolerance)
     if trainer.config.model.moe:
         assert balance > 0

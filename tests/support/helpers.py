@@ -51,12 +51,13 @@ def sizes(text):
     return [word if "." in word or word.startswith("custom") else f"parallelism.{word}" for word in text.split()]
 
 
-def random_batch(lengths_by_row, length, seed=0):
+def random_batch(lengths_by_row, length, seed=0, scored_share=1.0):
     rng = np.random.default_rng(seed)
-    return pack([[rng.integers(0, 258, size + 1) for size in row] for row in lengths_by_row], length)
+    batch = pack([[rng.integers(0, 258, size + 1) for size in row] for row in lengths_by_row], length)
+    return batch._replace(scored=batch.real & (rng.random(batch.real.shape) < scored_share))
 
 
-RAGGED = random_batch([[24], [5, 9, 10], [1], [], [12, 3], [2] * 12, [23], [7, 7]], 24)
+RAGGED = random_batch([[24], [5, 9, 10], [1], [], [12, 3], [2] * 12, [23], [7, 7]], 24, scored_share=0.7)
 
 
 def assert_close(actual, expected, tolerance):

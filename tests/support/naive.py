@@ -16,9 +16,9 @@ def attention(q, k, v, positions, scale):
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
 
 
-def cross_entropy_sum(hidden, output, targets, real):
+def cross_entropy_sum(hidden, output, targets, scored):
     log_probabilities = jax.nn.log_softmax(hidden @ output)
-    return -(jnp.take_along_axis(log_probabilities, targets[..., None], -1)[..., 0] * real).sum()
+    return -(jnp.take_along_axis(log_probabilities, targets[..., None], -1)[..., 0] * scored).sum()
 
 
 def routed_experts(x, experts, gates, gate_up, down):
@@ -122,5 +122,5 @@ def losses(weights, batch, config):
             out, load, layer_balance = moe_layer(normed, w, batch.real, config.moe)
             x, loads, balance = x + out, [*loads, load], balance + layer_balance
     output = weights["embedding"].T if config.tie_embeddings else weights["output"]
-    loss = cross_entropy_sum(norm(x, weights["final_norm.scale"], config), output, batch.targets, batch.real)
-    return loss / batch.real.sum(), balance / batch.real.sum(), jnp.array(loads)
+    loss = cross_entropy_sum(norm(x, weights["final_norm.scale"], config), output, batch.targets, batch.scored)
+    return loss / batch.scored.sum(), balance / batch.real.sum(), jnp.array(loads)

@@ -12,8 +12,11 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from commands import invoke
+from corpora import in_miniature
 from formats import write
 from helpers import arguments, plan_for, sizes, trainer_for
+from pretrained import invoke as invoke_here
 
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import loop
@@ -70,6 +73,53 @@ def test_epochs_end_the_run_with_every_token_trained_and_a_checkpoint():
     assert train("train.steps=1000") == []
 
 
+def test_more_epochs_on_a_resume_set_the_steps_again_and_lose_no_token():
+    job, tokens = (f"data.path={write('a.jsonl', TEXTS)}", "train.steps=null"), sum(len(text) + 1 for text in TEXTS)
+    first = train(*job, "data.epochs=1")
+    assert first[-1]["learning_rate"] == pytest.approx(0.1 * 0.0076 * first[-1]["tokens"] / (8 * 24))
+    with opened("train.steps=null", "data.epochs=3") as run:
+        assert not run.is_finished and run.trained_tokens == [tokens]
+        assert sum(metrics["tokens"] for metrics in run.train(None)) == 2 * tokens and run.is_finished
+
+
+def test_data_that_was_not_counted_is_trained_to_its_end_past_the_estimate(monkeypatch):
+    monkeypatch.setattr("llmtrain.data.index.SAMPLED_PARTS", 1)
+    texts = ["a" * 100] * 20 + ["b"] * 400
+    job = f"data.path={write('a.jsonl', texts)}", "data.count_limit=0", "data.epochs=1", "train.steps=null"
+    with in_miniature(), opened(*job) as run:
+        steps = list(run.train(None))
+    assert sum(metrics["tokens"] for metrics in steps) == 20 * 101 + 400 * 2
+    assert len(steps) > run.config.train.steps and run.is_finished
+
+
+def test_train_gets_the_batches_that_inspect_data_prints_and_a_step_may_score_nothing(read_metrics):
+    prompts = [{"text": [1] * 2001, "labels": [-100] * 2000 + [1]}, {"text": [2, 3], "labels": [2, 3]}]
+    Path("a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in prompts))
+    job = "data.path=a.jsonl", "data.epochs=1", "train.steps=null", "train.batch_size=2"
+    shown = invoke("inspect-data", *arguments("llama"), *job, "--batches", 99).stdout
+    scored = np.reshape([sum(json.loads(line)["scored"]) for line in shown.splitlines()], (-1, 2)).sum(1)
+    assert [metrics["scored_tokens"] for metrics in train(*job)] == scored.tolist()
+    assert [line["loss"] is None for line in read_metrics("run")] == (scored == 0).tolist()
+    assert scored.sum() == 2 and not any(line["skipped"] for line in read_metrics("run"))
+
+
+def test_validation_stands_for_all_of_its_sources_as_eval_measures_them():
+    random = np.random.default_rng(0)
+    write("like.jsonl", TEXTS * 30)
+    write("unlike.jsonl", [random.bytes(size).hex() for size in random.integers(1, 200, 60)])
+    job = f"data.path={write('a.jsonl', TEXTS)}", "data.eval_path=[like.jsonl,unlike.jsonl]", "train.dtype=float32"
+    last = train(*job, "train.steps=30")[-1]
+    whole = json.loads(invoke_here("eval", "run", "--json").stdout)
+    assert last["eval_tokens"] <= 256 * 24 < whole["tokens"] / 5
+    assert last["eval_loss"] == pytest.approx(whole["loss"], rel=0.02)
+    assert last["eval_bits_per_byte"] == pytest.approx(whole["bits_per_byte"], rel=0.02)
+    like, unlike = whole["sources"]
+    assert unlike["loss"] > 2 * like["loss"]
+    assert [last[f"eval_loss/{each['name']}"] for each in (like, unlike)] == pytest.approx(
+        [like["loss"], unlike["loss"]], rel=0.05
+    )
+
+
 def test_a_different_run_is_refused_and_the_folder_is_left_alone():
     path = write("a.jsonl", TEXTS)
     train(f"data.path={path}", stop_at=1)
@@ -124,7 +174,7 @@ def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics
     change_bytes(Path("run/checkpoints/4"))
     shutil.rmtree("run/checkpoints/3/state")
     position = Path("run/checkpoints/2/data/metadata")
-    position.write_text(position.read_text().replace("[0,", "[1,", 1))
+    position.write_text(position.read_text().replace('"epoch": 0', '"epoch": 1', 1))
     with opened() as run:
         assert run.step == 1 and len(run.notes) == 3
         list(run.train(None))
@@ -190,7 +240,7 @@ def test_a_folder_from_another_tool_or_a_later_release_is_refused():
     Path("run/checkpoints/1").mkdir(parents=True)
     with pytest.raises(UserError, match=r"no run\.json"):
         train()
-    Path("run/run.json").write_text(json.dumps({"format_version": 2}))
+    Path("run/run.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade"):
         train()
 
@@ -217,8 +267,9 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
 
 
 def test_a_read_error_saves_before_it_stops():
-    path = write("a.jsonl", TEXTS)
-    with pytest.raises(UserError, match="changed while"), opened(f"data.path={path}", "train.steps=1000") as run:
+    path = write("a.jsonl", TEXTS * 20)
+    job = f"data.path={path}", "data.count_limit=0", "train.steps=1000"
+    with pytest.raises(UserError, match="changed while"), in_miniature(), opened(*job) as run:
         for _ in run.train(None):
             write(path, TEXTS[:1])
     assert saved_steps() == [run.step]

@@ -3,11 +3,11 @@ import naive
 import numpy as np
 import pytest
 from against_naive import assert_matches_naive
+from corpora import corpus_of
 from helpers import RAGGED, assert_close, random_batch, random_weights, trainer_for
 
-from llmtrain.data.corpus import in_memory
-from llmtrain.data.packing import pack, validation_batches
-from llmtrain.data.tokenizer import ByteTokenizer
+from llmtrain.data.packing import pack
+from llmtrain.data.validation import sampled_batches
 from llmtrain.models.kernels import choice
 
 
@@ -92,15 +92,14 @@ def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batc
     texts = ["a", "five rows", "of which one is longer than a whole sequence of tokens", "", "and the last one"]
     trainer = trainer_for("llama", f"train.batch_size={batch_size}")
     params, router = random_weights(trainer)
-    corpus = in_memory("five", texts)
-    by_host = [
-        validation_batches(corpus, ByteTokenizer(), trainer.config, rows)
-        for rows in np.split(np.arange(batch_size), hosts)
-    ]
+    corpus = corpus_of(texts)
+    by_host = [sampled_batches(corpus, trainer.config, rows)[0] for rows in np.split(np.arange(batch_size), hosts)]
     batches = [jax.tree.map(lambda *parts: np.concatenate(parts), *step) for step in zip(*by_host, strict=True)]
     state = trainer.abstract_state._replace(params=params, router=router)
 
     documents = [np.array([256, *text.encode(), 257]) for text in texts]
     alone = pack([[ids[start : start + 25]] for ids in documents for start in range(0, len(ids) - 1, 24)], 24)
     assert sum(batch.real.sum() for batch in batches) == sum(len(text) + 1 for text in texts)
-    assert_close(trainer.validation_loss(state, batches), naive.losses(params, alone, trainer.config.model)[0], 1e-6)
+    assert_close(
+        trainer.validation_loss(state, batches).mean, naive.losses(params, alone, trainer.config.model)[0], 1e-6
+    )

@@ -1,0 +1,204 @@
+"""Shows a plan's data: the counting, each host's share, and how much of each source the run takes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from rich import filesize
+from rich.console import Console
+
+from llmtrain.cli.output import make_table, plural, printable, say
+from llmtrain.data.corpus import Corpus, Source
+from llmtrain.data.index import Alone, Indexing, Progress, Team
+from llmtrain.data.sharding import compute_file_sharding, joined
+from llmtrain.trainer.host_shares import batch_parts, host_lanes
+from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.run_length import planned_tokens
+
+SHOWN_HOSTS = 16
+SHOWN_READS = 3
+PICTURE_WIDTH = 32
+SECONDS_BEFORE_PROGRESS, SECONDS_BETWEEN_LINES = 1.0, 5.0
+
+
+@contextmanager
+def shown_indexing(console: Console, team: Team | None = None) -> Iterator[Indexing]:
+    """Counting that takes over a second shows how far it is: on one line of a terminal, or a line now and then."""
+    team, status = team or Alone(), console.status("")
+    due = monotonic() + SECONDS_BEFORE_PROGRESS
+
+    def report(progress: Progress) -> None:
+        nonlocal due
+        if monotonic() < due:
+            return
+        done, total = filesize.decimal(progress.done_bytes), filesize.decimal(progress.total_bytes)
+        share = f" on this host, 1 of {team.count:,}" if team.count > 1 else ""
+        line = f"Counting tokens: {progress.tokens:,} so far, {done} of {total} done{share}"
+        if console.is_terminal:
+            status.update(line)
+            status.start()
+        else:
+            say(console, line)
+            due = monotonic() + SECONDS_BETWEEN_LINES
+
+    try:
+        yield Indexing(team, report)
+    finally:
+        status.stop()
+
+
+def host_reads(plan: Plan, files: int | None = None, hosts: Sequence[int] | None = None) -> list[dict[str, Any]]:
+    """The shares of `hosts`, or of all, in the first epoch; for imagined `files`, in fractions of a file."""
+    hosts = range(plan.hosts) if hosts is None else hosts
+    if files:
+        return _imagined_reads(plan, files, hosts)
+    lanes, shares = host_lanes(plan.layout, plan.hosts, plan.config.train.rows), []
+    for host in hosts:
+        reads = [
+            read._asdict()
+            for source, cuts in zip(plan.corpus.sources if plan.corpus else (), plan.cuts, strict=True)
+            for start, stop in joined((cuts[own.start], cuts[own.stop]) for own in lanes[host])
+            for read in source.reads(start, stop)
+        ]
+        shares.append({"host": host, "tokens": sum(read["tokens"] for read in reads), "reads": reads})
+    return shares
+
+
+def _imagined_reads(plan: Plan, files: int, hosts: Sequence[int]) -> list[dict[str, Any]]:
+    parts, held = batch_parts(plan.layout, plan.hosts)
+    by_part, shares = compute_file_sharding([parts] * files, parts), []
+    for host in hosts:
+        by_file: dict[int, list[tuple[int, int]]] = {}
+        for file, start, stop in (each for part in held[host] for each in by_part[part]):
+            by_file.setdefault(file, []).append((start, stop))
+        reads = [
+            {"file": f"file-{file}", "start": start / parts, "stop": stop / parts}
+            for file, ranges in by_file.items()
+            for start, stop in joined(ranges)
+        ]
+        shares.append({"host": host, "reads": reads})
+    return shares
+
+
+def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
+    if console.quiet:  # finding a row may mean tokenizing another host's data
+        return
+    sizes: dict[str, int] = {}
+    if files:
+        origin, columns = f"{plural(files, 'file')} of equal size", ["share"]
+        sizes = {f"file-{index}": 1 for index in range(files)}
+    elif corpus := plan.corpus:
+        about = "" if all(source.counted for source in corpus.sources) else "about "
+        origin = f"{about}{plural(corpus.rows, 'row')} in {plural(len(corpus.files), corpus.format + ' file')}"
+        columns = ["rows", "tokens"]
+        for source in corpus.sources:
+            sizes |= {file.name: counts.tokens for file, counts in zip(source.files, source.file_counts, strict=True)}
+    else:
+        origin, columns = "random tokens", ["rows"]
+    table = make_table(
+        f"Row plan: {origin}, {plural(plan.hosts, 'host')}", "host", *columns, "place in the data", "reads"
+    )
+    shown = range(plan.hosts) if plan.hosts <= SHOWN_HOSTS else [*range(SHOWN_HOSTS - 1), plan.hosts - 1]
+    for host in host_reads(plan, files, shown):
+        if host["host"] >= SHOWN_HOSTS:
+            more = f"{plural(plan.hosts - SHOWN_HOSTS, 'more host')}; shard-plan --json lists all"
+            table.add_row("...", *[""] * len(columns), "", more)
+        amounts = [sum(read["stop"] - read["start"] for read in host["reads"]), host.get("tokens", 0)][: len(columns)]
+        reads = [_describe(read) for read in host["reads"]]
+        if len(reads) > SHOWN_READS:
+            reads[1:-1] = [f"{len(reads) - 2:,} more files"]
+        described = printable("; ".join(reads)) or "nothing"
+        table.add_row(str(host["host"]), *map(_number, amounts), _picture(host["reads"], sizes), described)
+    console.print(table)
+    if not files:
+        _print_sources(console, plan)
+    for note in plan.notes:
+        say(console, note, "yellow")
+
+
+def _describe(read: dict[str, Any]) -> str:
+    if read["start"] == read["stop"]:
+        return f"{Path(read['file']).name}, part of row {max(read['start'] - 1, 0):,}"
+    return f"{Path(read['file']).name} [{_number(read['start'])}, {_number(read['stop'])})"
+
+
+def _picture(reads: list[dict[str, Any]], sizes: dict[str, int]) -> str:
+    """All files end to end, with a block wherever the host reads and a tick where a file begins."""
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0.0), strict=False))
+    scale = PICTURE_WIDTH / (sum(sizes.values()) or 1)
+    cells = ["·"] * PICTURE_WIDTH
+    for start in list(starts.values())[1:] if len(starts) <= PICTURE_WIDTH // 4 else ():
+        cells[min(int(start * scale), PICTURE_WIDTH - 1)] = "|"
+    for read in reads:
+        begin = starts[read["file"]] + read.get("first_token", read["start"])
+        end = begin + read.get("tokens", read["stop"] - read["start"])
+        first, last = min(round(begin * scale), PICTURE_WIDTH - 1), min(round(end * scale), PICTURE_WIDTH)
+        cells[first : max(last, first + 1)] = "█" * max(last - first, 1)
+    return "".join(cells) if sizes else ""
+
+
+def _number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+
+
+def data_report(plan: Plan) -> dict[str, Any]:
+    """The run's length, and its passes over each source."""
+    sources = []
+    if corpus := plan.corpus:
+        for source, planned in zip(corpus.sources, planned_tokens(plan.config, corpus), strict=True):
+            sizes = {"rows": source.rows, "tokens": source.tokens, "exact": source.exact}
+            sources.append({"name": source.name, **sizes, "passes": planned / source.tokens})
+    return {"steps": plan.length.steps, "tokens": corpus.tokens if corpus else None, "sources": sources}
+
+
+def _print_sources(console: Console, plan: Plan) -> None:
+    if corpus := plan.corpus:
+        planned = planned_tokens(plan.config, corpus)
+        scored = sum(source.counts.scored for source in corpus.sources)
+        of_them = f", {scored:,} of them scored" if corpus.exact and scored < corpus.tokens * 0.999 else ""
+        steps = plural(plan.length.steps, "step")
+        say(console, f"Data: {_tokens(corpus)}{of_them}. In {steps}, the run takes {amount_of(corpus, planned)}.")
+        for source, tokens in zip(corpus.sources, planned, strict=True) if len(planned) > 1 else ():
+            share = tokens / sum(planned)
+            say(
+                console,
+                f"  {share:.1%} of them from {source.name}, which has {_tokens(source)}: {_passes(source, tokens)}",
+            )
+        if not corpus.exact:
+            say(
+                console,
+                "Tokens beyond data.count_limit are estimated from samples, so the shares are about equal.",
+                "dim",
+            )
+    if validation := plan.validation:
+        budget = plan.config.train.eval_sequences * plan.config.train.seq_len
+        read = "all of them" if validation.tokens <= budget else f"an even sample of up to {budget:,}"
+        names = ", ".join(source.name for source in validation.sources)
+        say(console, f"Validation: {_tokens(validation)} in {names}. Each validation reads {read}.")
+
+
+def amount_of(corpus: Corpus, tokens: list[int]) -> str:
+    """Such as "2,048 tokens: 12.5% of the data", for that many `tokens` of each source."""
+    if len(corpus.sources) > 1:
+        return plural(sum(tokens), "token")
+    return f"{plural(sum(tokens), 'token')}: {_passes(corpus.sources[0], tokens[0], 'the data')}"
+
+
+def trained_line(corpus: Corpus, tokens: list[int]) -> str:
+    by_source = [_passes(source, count, source.name) for source, count in zip(corpus.sources, tokens, strict=True)]
+    return f"Trained on {amount_of(corpus, tokens)}" + (f": {', '.join(by_source)}." if len(by_source) > 1 else ".")
+
+
+def _tokens(data: Corpus | Source) -> str:
+    return ("" if data.exact else "about ") + plural(data.tokens, "token")
+
+
+def _passes(source: Source, tokens: int, name: str = "it") -> str:
+    passes, about = tokens / source.tokens, "" if source.exact else "about "
+    if tokens < source.tokens:  # rounded down, so that 100% is never shown for less
+        return f"{about}{min(100 * passes, 99.9):.3g}% of {name}"
+    whole, rest = divmod(tokens, source.tokens)
+    return f"{about}{f'{passes:,.2f}' if rest else f'{whole:,}'} {'pass' if passes == 1 else 'passes'} over {name}"
