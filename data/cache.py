@@ -2,7 +2,9 @@
 
 import errno
 import os
+import secrets
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,12 +14,14 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import cache_folder, local_path
 
 MAX_BYTES = 32 << 30
+SPARED_SECONDS = 3600  # other hosts of the job have other clocks, and may have started earlier
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Cache:
     def __init__(self, folder: str | None) -> None:
         self.folder = (local_path(folder) if folder else cache_folder()) / "tokens"
+        self._started = time.time()
         self.last_opened: Any = None  # held, so that asking one part many questions opens it once
 
     @contextmanager
@@ -36,7 +40,7 @@ class Cache:
     @contextmanager
     def create(self, name: str | None) -> Iterator[BinaryIO]:
         """An entry that appears once it is whole. One without a name is gone once its last reader has closed it."""
-        draft = self.folder / f"{name}.draft"
+        draft = self.folder / f"{name}.{secrets.token_hex(4)}.draft"  # its own, as locks may not reach other hosts
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             file = draft.open("w+b") if name else tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
@@ -52,18 +56,21 @@ class Cache:
         finally:
             draft.unlink(missing_ok=True)
 
-    def open(self, name: str) -> BinaryIO:
-        with suppress(OSError):  # it may be another user's
+    def mark_used(self, name: str) -> None:
+        with suppress(OSError):  # it may be gone, or another user's
             os.utime(self.folder / name)
+
+    def open(self, name: str) -> BinaryIO:
+        self.mark_used(name)
         return (self.folder / name).open("rb")
 
     def prune(self) -> None:
-        """Drops the entries that went unused the longest, down to MAX_BYTES."""
+        """Drops the entries that went unused the longest, down to MAX_BYTES, but none that was used of late."""
         with suppress(OSError):  # another process may be pruning too
             entries = [(entry.stat(), Path(entry.path)) for entry in os.scandir(self.folder)]
             held = 0
             for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                if (held := held + stat.st_size) > MAX_BYTES:
+                if (held := held + stat.st_size) > MAX_BYTES and stat.st_mtime < self._started - SPARED_SECONDS:
                     path.unlink()
 
     def _cannot_write(self, error: OSError) -> UserError:

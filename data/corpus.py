@@ -34,7 +34,7 @@ class Source:
     parts: list[Part]
     weight: float
     counted: bool  # False if the counts are estimates from a sample of the parts
-    exact: bool  # whether `tokens` is: the source was counted, or its files state their tokens
+    exact: bool  # whether `tokens` is: every part was counted, or the files state their tokens
     file_checksums: list[int]
 
     @cached_property

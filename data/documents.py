@@ -28,7 +28,7 @@ class Counts(NamedTuple):
     tokens: int = 0
     scored: int = 0
     text_bytes: int = 0
-    text_rows: int = 0
+    text_rows: int = 0  # this and the next count each fragment
     id_rows: int = 0
     empty_rows: int = 0
     null_rows: int = 0
@@ -86,8 +86,8 @@ class Encoder:
     def _write_chunk(self, rows: list[Row], writer: TokenWriter, holds_ids: Callable[[], bool]) -> Counts:
         nulls = sum(row.value is None for row in rows)
         empty = sum(isinstance(row.value, str | np.ndarray) and not len(row.value) for row in rows)
-        id_rows = sum(isinstance(row.value, np.ndarray) and not row.overlap for row in rows)
-        text_rows = sum(isinstance(row.value, str) and not row.overlap for row in rows)
+        id_rows = sum(isinstance(row.value, np.ndarray) for row in rows)
+        text_rows = sum(isinstance(row.value, str) for row in rows)
         if nulls:
             null = Row(NO_IDS if holds_ids() else "")
             rows = [null if row.value is None else row for row in rows]

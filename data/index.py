@@ -78,9 +78,8 @@ def index_sources(wanted: Sequence[Wanted], encoder: Encoder, cache: Cache, inde
     listed = _list_extents(wanted, team)
     parts = [_make_parts(source, files, encoder, cache) for source, files in zip(wanted, listed, strict=True)]
     to_count = [own if source.counted else _sample(own) for source, own in zip(wanted, parts, strict=True)]
-    if any(source.counted for source in wanted):
-        cache.prune()
     _count(to_count, indexing)
+    cache.prune()
 
     sources = []
     for source, files, own, counted in zip(wanted, listed, parts, to_count, strict=True):
@@ -91,9 +90,8 @@ def index_sources(wanted: Sequence[Wanted], encoder: Encoder, cache: Cache, inde
         else:
             checksums = [file.checksum for file in files]
             _estimate(own, checksums, encoder)
-        exact = source.counted or all(
-            _stated_tokens(each, encoder) is not None for part in own for each in part.extents
-        )
+        is_stated = all(_stated_tokens(each, encoder) is not None for part in own for each in part.extents)
+        exact = len(counted) == len(own) or is_stated
         sources.append(Source(source.name, tuple(source.files), own, source.weight, source.counted, exact, checksums))
     return sources
 
@@ -172,6 +170,8 @@ def _sample(parts: list[Part]) -> list[Part]:
         sample += [
             alike[number] for number in np.unique(ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count))
         ]
+    for part in sample:
+        part.keep = True  # it may be a huge file that cannot seek, which should not be read twice
     return sample
 
 
@@ -245,6 +245,6 @@ def _estimated_counts(each: FileExtent, rates: np.ndarray, encoder: Encoder) -> 
     counts = Counts(*np.rint(rates * each.extent.size).astype(int).tolist())._replace(largest_id=0, checksum=0)
     stated = _stated_tokens(each, encoder)
     return counts._replace(
-        rows=counts.rows if each.extent.rows is None else each.extent.rows,
+        rows=max(counts.rows, int(each.extent.start == 0)) if each.extent.rows is None else each.extent.rows,
         tokens=max(counts.tokens, 1) if stated is None else stated,  # a part without a token would never be read
     )

@@ -74,13 +74,14 @@ class Part:
     def count(self, on_tokens: OnTokens = _ignore) -> list[Counts]:
         """Reads and checks every row, unless the cache holds the counts of these files as they are now."""
         stamps = self._stamps()
+        self.cache.mark_used(self._name)
         if (counts := self._cached_counts(stamps)) is None:
             with self.cache.locked(self._name):
                 if (counts := self._cached_counts(stamps)) is None:
                     counts, _ = self._tokenize(on_tokens)
                     self._check_files_stood_still()
                     with self.cache.create(f"{self._name}.json") as file:
-                        file.write(json.dumps({"stamps": stamps, "counts": counts}).encode())
+                        file.write(json.dumps({"counts": counts, "digest": _digest(stamps, counts)}).encode())
         return counts
 
     def open(self, on_tokens: OnTokens = _ignore) -> TokenFile:
@@ -114,8 +115,10 @@ class Part:
 
     def _cached_counts(self, stamps: str) -> list[Counts] | None:
         with suppress(OSError, ValueError, LookupError, TypeError), self.cache.open(f"{self._name}.json") as file:
-            if (entry := json.load(file))["stamps"] == stamps:
-                return [Counts(*each) for each in entry["counts"]]
+            entry = json.load(file)
+            counts = [Counts(*each) for each in entry["counts"]]
+            if entry["digest"] == _digest(stamps, counts):  # which shows a changed file and a damaged entry alike
+                return counts
         return None
 
     def _cached_tokens(self) -> TokenFile | None:

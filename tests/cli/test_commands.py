@@ -136,9 +136,12 @@ def test_inspect_data_reports_and_dumps_the_planned_rows():
     assert sorted(report["samples"][0]) == sorted(texts)
     assert "[/bold]" in invoke("inspect-data", path).stdout
 
-    dump = [json.loads(line) for line in invoke("inspect-data", path, "--dump", "--hosts", "2").stdout.splitlines()]
+    dump = [
+        json.loads(line)
+        for line in invoke("inspect-data", path, "--dump", "--hosts", "2", "train.seq_len=1").stdout.splitlines()
+    ]
     assert sorted((row["host"], row["row"], row["text"]) for row in dump) == list(
-        zip([0, 0, 1, 1, 1], range(5), texts, strict=True)
+        zip([0, 1, 1, 1, 1], range(5), texts, strict=True)
     )
 
 

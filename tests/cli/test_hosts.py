@@ -46,7 +46,7 @@ def host_of(launcher, index):
 
 
 def test_a_run_moves_between_host_counts_and_ends_with_the_data(llmtrain, read_metrics):
-    """The first quarter of the rows is short, so the first host's data ends long before the last one's."""
+    """The first quarter of the rows is short, so the first host has more rows than the last."""
     path = write("a.parquet", [f"row {index} " * (1 if index < 16 else 6) for index in range(64)])
     job = [*JOB, f"data.path={path}", "data.epochs=1"]
     plan = plan_for(*job[3:], "run.dir=alone")
@@ -56,7 +56,7 @@ def test_a_run_moves_between_host_counts_and_ends_with_the_data(llmtrain, read_m
     pipelined = [*job, "--hosts", 2, "--devices", 2, *sizes("stage=2")]
     llmtrain(*pipelined, "--stop-at", 2)
     shown = llmtrain(*job, "--hosts", 4, "--devices", 4, *sizes("tensor=2"), "--stop-at", 5).stdout
-    assert shown.count("a.parquet [0, 32)") == 2 and shown.count("Row plan") == 1 and "Gloo" not in shown
+    assert shown.count("a.parquet [0, 39)") == 2 and shown.count("Row plan") == 1 and "Gloo" not in shown
     assert "where data.epochs=1 ends" in llmtrain(*pipelined).stdout
     lines = read_metrics("run")
     assert [line["tokens"] for line in lines] == [metrics["tokens"] for metrics in alone]

@@ -47,7 +47,9 @@ def test_it_learns_the_built_in_text_and_logs_it(llmtrain, read_metrics):
 
 def test_a_disk_that_takes_no_checkpoint_gives_a_short_error(executable):
     command = ["sh", "-c", 'trap "" XFSZ; ulimit -f 40; exec "$@"', "sh", executable, "train"]
-    result = subprocess.run([*command, *arguments("llama", "train.steps=1")], capture_output=True, text=True)
+    result = subprocess.run(
+        [*command, *arguments("llama", "train.steps=1", "data.path=synthetic")], capture_output=True, text=True
+    )
     assert result.returncode == 2
     assert result.stderr.startswith("Error: A checkpoint could not be written")
     assert "Traceback" not in result.stderr

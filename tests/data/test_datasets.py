@@ -80,7 +80,11 @@ def test_every_row_is_read_once_by_the_planned_host_through_the_real_readers(nam
 
 
 @settings(max_examples=500)
-@given(st.lists(st.integers(1, 10**12) | st.integers(1, 900), min_size=1, max_size=30), st.integers(1, 300), st.integers(1, 9000))
+@given(
+    st.lists(st.integers(1, 10**12) | st.integers(1, 900), min_size=1, max_size=30),
+    st.integers(1, 300),
+    st.integers(1, 9000),
+)
 def test_shares_are_complete_whole_rows_and_equal_over_all_sources(tokens, lanes, length):
     cuts = np.array(cut_into_shares(tokens, lanes, length))
     assert (np.diff(cuts).max(1) <= np.array(tokens) / lanes + (len(tokens) + 1) * length).all()

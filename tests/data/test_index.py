@@ -92,9 +92,13 @@ def test_a_damaged_cache_is_rebuilt(damage):
 
 def test_the_cache_drops_what_went_unused_the_longest(monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 70_000)
-    for name in "abcde":
-        plan_for(f"data.path={write(f'{name}.jsonl', TEXTS)}")
-    assert 60_000 < sum(path.stat().st_size for path in TOKENS.iterdir()) < 70_000 + 35_000
+    kept = []
+    for name in "abcda":
+        for entry in TOKENS.glob("*"):
+            os.utime(entry, (0, entry.stat().st_mtime - 2 * cache.SPARED_SECONDS))
+        (part,) = plan_for(f"data.path={write(f'{name}.jsonl', TEXTS)}").corpus.sources[0].parts
+        kept.append(TOKENS / part._name)
+    assert [path.exists() for path in kept] == [True, False, False, True, True]
 
 
 def test_a_cache_that_cannot_be_written_is_named():
@@ -196,6 +200,14 @@ def test_a_bad_row_in_data_that_was_not_counted_can_be_passed_over_from_where_th
         with loader(after.corpus, 2, 8, 1) as batches:
             batches.set_state(state)
             assert pairs_in([*trained, *islice(batches, 1000)]) == pairs_of(rows)
+
+
+def test_a_flat_file_that_is_sampled_only_in_its_middle_still_holds_ids(monkeypatch):
+    monkeypatch.setattr("llmtrain.data.index.SAMPLED_PARTS", 1)
+    np.save("a.npy", np.arange(5000, dtype=np.uint16))
+    with in_miniature():
+        corpus = plan_for("data.path=a.npy", "data.count_limit=0", "model.vocab_size=5000").corpus
+    assert (corpus.holds_ids, corpus.exact, corpus.tokens, corpus.rows) == (True, True, 4999, 1)
 
 
 def test_the_smallest_sources_are_counted_up_to_the_limit():

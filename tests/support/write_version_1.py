@@ -101,4 +101,4 @@ for name, case in CASES.items():
     folder.record.write_text(folder.record.read_text().replace(f"{Path.cwd()}/", ""))
 os.chdir(root.parent)
 with tarfile.open("version_1.tar.gz", "w:gz") as archive:
-    archive.add(root, ".", filter=lambda member: member.replace(uname="", gname=""))
+    archive.add(root, ".")
