@@ -101,7 +101,15 @@ def formats(corpus: str, texts: list[str]) -> None:
 def start_up(_corpus: str, texts: list[str]) -> None:
     for name, rows in {"tenth": texts[: len(texts) // 10], "whole": texts, "tenfold": texts * 10}.items():
         job = f"data.path={write_parquet(f'{name}.parquet', rows)}", *JOB, in_a_new_cache()
-        print(name, "cold", probe(*job), "warm", probe(*job), "not counted", probe(*job, "data.count_limit=0"))
+        print(
+            name,
+            "cold",
+            probe(*job),
+            "warm",
+            probe(*job),
+            "not counted",
+            probe(*job, "data.count_limit=0", in_a_new_cache()),
+        )
 
 
 def first_batch(_corpus: str, texts: list[str]) -> None:

@@ -7,6 +7,7 @@ whole of what is dealt, so every window stands for the share even if the files a
 Checkpoints hold positions in this order, so any change to it needs a new format version.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -35,13 +36,25 @@ class Span(NamedTuple):
     stop: int
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.state = np.random.RandomState()
+
+
+_random = _PerThread()
+
+
 def random_state(*seed: int) -> np.random.RandomState:
-    # Unlike Generator, RandomState promises the same stream in every NumPy release, which stored positions need.
-    return np.random.RandomState(seed)
+    """Good until this thread's next call, because seeding one again is ten times faster than making one.
+
+    Unlike Generator, RandomState promises the same stream in every NumPy release, which stored positions need.
+    """
+    _random.state.seed(seed)
+    return _random.state
 
 
-def _shuffled(items: list[Item], *seed: int) -> list[Item]:
-    return [items[index] for index in random_state(*seed).permutation(len(items)).tolist()] if len(items) > 1 else items
+def shuffled(items: Sequence[Item], *seed: int) -> list[Item]:
+    return [items[index] for index in random_state(*seed).permutation(len(items)).tolist()]
 
 
 def _dealt(items: list[Item], hands: int, *seed: int) -> list[list[Item]]:
@@ -119,7 +132,7 @@ class Window:
             rows += [piece[start : start + length + 1] for start in range(0, count * length, length)]
             if rest:
                 packed.append(piece[count * length :])
-        rows, packed = _shuffled(rows, *seed, 0), _shuffled(packed, *seed, 1)
+        rows, packed = shuffled(rows, *seed, 0), shuffled(packed, *seed, 1)
         if rows and sum(map(len, packed)) - len(packed) < length:
             packed.append(rows.pop())  # enough to finish a row that the window before has begun
         self.rows, self.packed = Queue(rows), Queue(packed)

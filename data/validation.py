@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmtrain.data.corpus import Corpus, Source
-from llmtrain.data.order import random_state
+from llmtrain.data.order import random_state, shuffled
 from llmtrain.data.packing import Batch, fill_tightly, pack
 from llmtrain.data.sharding import ceil_div
 from llmtrain.presets.schema import Config
@@ -91,14 +91,13 @@ def _all_pieces(source: Source, length: int) -> Iterator[np.ndarray]:
 
 def _sampled_pieces(source: Source, sequences: int, length: int) -> Iterator[np.ndarray]:
     """The pieces that begin in stretches of one sequence, spread evenly over the source. Each is as likely as any."""
-    random, stretches = random_state(0), ceil_div(source.tokens, length)
+    stretches = ceil_div(source.tokens, length)
     bounds = [stretches * number // sequences for number in range(sequences + 1)]
-    starts = (length * random.randint(bounds[:-1], bounds[1:])).tolist()
-    pieces = [piece for start in starts for piece in _pieces_from(source, start, length)]
+    starts = (length * random_state(0).randint(bounds[:-1], bounds[1:])).tolist()
     room = sequences * length  # a stretch's last piece reaches past its end, so a few may have to go
-    for number in random.permutation(len(pieces)):
-        if (room := room - (len(pieces[number]) - 1)) >= 0:
-            yield pieces[number]
+    for piece in shuffled([piece for start in starts for piece in _pieces_from(source, start, length)], 1):
+        if (room := room - (len(piece) - 1)) >= 0:
+            yield piece
 
 
 def _pieces_from(source: Source, start: int, length: int) -> Iterator[np.ndarray]:

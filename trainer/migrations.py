@@ -7,7 +7,7 @@ whose rows it shuffled. Such a run keeps its shares, and each lane finishes its 
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.lanes import Position, SourcePosition
-from llmtrain.data.order import random_state
+from llmtrain.data.order import shuffled
 from llmtrain.data.readers.base import Reader
 from llmtrain.data.sharding import Cuts, compute_file_sharding, joined, share_of, tokens_by_lane
 from llmtrain.presets.schema import SYNTHETIC, Config
@@ -90,7 +90,7 @@ def _source_position(
     lanes = len(cuts) - 1
     share = (lane + epoch) % lanes
     current, *later = [*list(_blocks(source, lanes, share, block_rows, seed, epoch, share))[block:], range(0)]
-    rows_left = _shuffled(current, seed, epoch, share, block)[row:]
+    rows_left = shuffled(current, seed, epoch, share, block)[row:]
     row_ranges = [*((number, number + 1) for number in rows_left), *((rows.start, rows.stop) for rows in later if rows)]
     bounds = sorted(set(chain.from_iterable(row_ranges)))
     first_token = dict(zip(bounds, source.first_tokens(bounds), strict=True))
@@ -111,12 +111,8 @@ def _blocks(source: Source, lanes: int, share: int, size: int, *seed: int) -> It
         inside = range(start + size, stop, size) if points is None else [row for row in points if start < row < stop]
         bounds = [source.file_rows[file] + row for row in (start, *inside, stop)]
         spans += [(first, last) for first, last in pairwise(bounds) if first < last]
-    for start, stop in _shuffled(spans, *seed):
+    for start, stop in shuffled(spans, *seed):
         yield from (range(*rows) for rows in pairwise([*range(start, max(stop - size, start) + 1, size), stop]))
-
-
-def _shuffled(items: Sequence[Any], *seed: int) -> list[Any]:
-    return [items[index] for index in random_state(*seed).permutation(len(items)).tolist()]
 
 
 def _seek_points(file: Reader) -> list[int] | None:
