@@ -7,7 +7,6 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from rich import filesize
 from rich.console import Console
 
 from llmtrain.cli.output import make_table, plural, printable, say
@@ -34,9 +33,9 @@ def shown_indexing(console: Console, team: Team | None = None) -> Iterator[Index
         nonlocal due
         if monotonic() < due:
             return
-        done, total = filesize.decimal(progress.done_bytes), filesize.decimal(progress.total_bytes)
         share = f" on this host, 1 of {team.count:,}" if team.count > 1 else ""
-        line = f"Counting tokens: {progress.tokens:,} so far, {done} of {total} done{share}"
+        done = f"{progress.done_parts:,} of {progress.parts:,} parts done"
+        line = f"Counting tokens: {progress.tokens:,} so far, {done}{share}"
         if console.is_terminal:
             status.update(line)
             status.start()
@@ -156,23 +155,17 @@ def data_report(plan: Plan) -> dict[str, Any]:
 
 def _print_sources(console: Console, plan: Plan) -> None:
     if corpus := plan.corpus:
-        planned = planned_tokens(plan.config, corpus)
+        planned, epochs = planned_tokens(plan.config, corpus), plan.config.data.epochs
         scored = sum(source.counts.scored for source in corpus.sources)
         of_them = f", {scored:,} of them scored" if corpus.exact and scored < corpus.tokens * 0.999 else ""
-        steps = plural(plan.length.steps, "step")
-        say(console, f"Data: {_tokens(corpus)}{of_them}. In {steps}, the run takes {amount_of(corpus, planned)}.")
+        steps = plural(min(plan.length.steps, plan.length.epoch_steps or plan.length.steps), "step")
+        amount = _amount(corpus, planned, epochs if plan.length.ends_with_data else None)
+        say(console, f"Data: {_tokens(corpus)}{of_them}. In {steps}, the run takes {amount}.")
         for source, tokens in zip(corpus.sources, planned, strict=True) if len(planned) > 1 else ():
-            share = tokens / sum(planned)
-            say(
-                console,
-                f"  {share:.1%} of them from {source.name}, which has {_tokens(source)}: {_passes(source, tokens)}",
-            )
+            share, passes = tokens / sum(planned), _passes(source, tokens, "it")
+            say(console, f"  {share:.1%} of them from {source.name}, which has {_tokens(source)}: {passes}")
         if not corpus.exact:
-            say(
-                console,
-                "Tokens beyond data.count_limit are estimated from samples, so the shares are about equal.",
-                "dim",
-            )
+            say(console, "Tokens beyond data.count_limit are estimated from samples.", "dim")
     if validation := plan.validation:
         budget = plan.config.train.eval_sequences * plan.config.train.seq_len
         read = "all of them" if validation.tokens <= budget else f"an even sample of up to {budget:,}"
@@ -180,25 +173,30 @@ def _print_sources(console: Console, plan: Plan) -> None:
         say(console, f"Validation: {_tokens(validation)} in {names}. Each validation reads {read}.")
 
 
-def amount_of(corpus: Corpus, tokens: list[int]) -> str:
-    """Such as "2,048 tokens: 12.5% of the data", for that many `tokens` of each source."""
-    if len(corpus.sources) > 1:
-        return plural(sum(tokens), "token")
-    return f"{plural(sum(tokens), 'token')}: {_passes(corpus.sources[0], tokens[0], 'the data')}"
+def trained_line(corpus: Corpus, tokens: list[int], finished_epochs: int | None) -> str:
+    """For that many `tokens` of each source."""
+    line = f"Trained on {_amount(corpus, tokens, finished_epochs)}"
+    if len(tokens) == 1:
+        return f"{line}."
+    by_source = zip(corpus.sources, tokens, strict=True)
+    return f"{line}: {', '.join(_passes(source, count, source.name, finished_epochs) for source, count in by_source)}."
 
 
-def trained_line(corpus: Corpus, tokens: list[int]) -> str:
-    by_source = [_passes(source, count, source.name) for source, count in zip(corpus.sources, tokens, strict=True)]
-    return f"Trained on {amount_of(corpus, tokens)}" + (f": {', '.join(by_source)}." if len(by_source) > 1 else ".")
+def _amount(corpus: Corpus, tokens: list[int], finished_epochs: int | None) -> str:
+    """Such as "2,048 tokens: 12.5% of the data"."""
+    passes = f": {_passes(corpus.sources[0], tokens[0], 'the data', finished_epochs)}" if len(tokens) == 1 else ""
+    return plural(sum(tokens), "token") + passes
 
 
 def _tokens(data: Corpus | Source) -> str:
     return ("" if data.exact else "about ") + plural(data.tokens, "token")
 
 
-def _passes(source: Source, tokens: int, name: str = "it") -> str:
-    passes, about = tokens / source.tokens, "" if source.exact else "about "
-    if tokens < source.tokens:  # rounded down, so that 100% is never shown for less
-        return f"{about}{min(100 * passes, 99.9):.3g}% of {name}"
-    whole, rest = divmod(tokens, source.tokens)
-    return f"{about}{f'{passes:,.2f}' if rest else f'{whole:,}'} {'pass' if passes == 1 else 'passes'} over {name}"
+def _passes(source: Source, tokens: int, name: str, finished_epochs: int | None = None) -> str:
+    about = "" if source.exact else "about "
+    if finished_epochs and not source.exact:  # which is known, where the tokens of a pass are not
+        tokens, about = finished_epochs * source.tokens, ""
+    if tokens < source.tokens:  # 100% is never shown for less
+        return f"{about}{min(100 * tokens / source.tokens, 99.9):.3g}% of {name}"
+    passes = f"{tokens / source.tokens:,.2f}" if tokens % source.tokens else f"{tokens // source.tokens:,}"
+    return f"{about}{passes} {'pass' if passes == '1' else 'passes'} over {name}"

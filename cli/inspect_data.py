@@ -84,7 +84,7 @@ def _with_path_as_override(arguments: list[str]) -> list[str]:
 def _print_batches(plan: Plan, wanted: int) -> None:
     from llmtrain.data.loader import training_batches
 
-    steps = wanted if plan.length.ends_with_data else min(wanted, plan.length.steps)
+    steps = min(wanted, plan.length.last_step)
     with training_batches(plan.config, plan.corpus, plan.cuts, range(plan.config.train.rows)) as batches:
         for step, batch in zip(range(1, steps + 1), batches, strict=False):
             if not batch.real.any():

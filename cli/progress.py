@@ -25,7 +25,8 @@ def show_training(console: Console, steps: Iterator[Metrics], done: int, total: 
 
 
 def step_line(metrics: Metrics, total: int) -> str:
-    parts = [f"step {metrics['step']}/{total}", f"loss {metrics['loss']:.4f}", f"grad norm {metrics['grad_norm']:.3f}"]
+    step = metrics["step"]  # a run may outlast an estimate of its data
+    parts = [f"step {step}/{max(step, total)}", f"loss {metrics['loss']:.4f}", f"grad norm {metrics['grad_norm']:.3f}"]
     parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.1%}")

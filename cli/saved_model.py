@@ -71,6 +71,8 @@ def _evaluate(saved: SavedModel, trainer: "Trainer", as_json: bool) -> None:
         console,
         f"Data: {plural(corpus.rows, 'row')} of {files}, in pieces of up to {train.seq_len:,} tokens, in {train.dtype}",
     )
+    for note in trainer.plan.data_notes:
+        say(console, note, "yellow")
     with console.status("Reading the weights") as status:
         for losses in running_losses(saved, trainer):
             loss, tokens, bits_per_byte = figures(corpus, losses)

@@ -173,10 +173,11 @@ def _train(
             show_training(console, shown, run.step, total)
 
     saved = f"Checkpoint: {folder.checkpoints / str(run.step)}" if run.step else "There is no checkpoint."
-    trained = f" {trained_line(plan.corpus, run.trained_tokens)}" if plan.corpus else ""
+    epochs = config.data.epochs if run.data_ended else None
+    trained = f" {trained_line(plan.corpus, run.trained_tokens, epochs)}" if plan.corpus else ""
     if not run.is_finished:
         say(console, f"Stopped at step {run.step:,}.{trained} {saved}\n{resume}", "yellow")
         return 128 + run.stop_signal if run.stop_signal else 0
-    reason = f", where data.epochs={config.data.epochs} ends" if run.data_ended or plan.length.ends_with_data else ""
+    reason = f", where data.epochs={epochs} ends" if epochs else ""
     say(console, f"Finished at step {run.step:,}{reason}.{trained} {saved}", "green")
     return 0

@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import cache_folder, local_path
 
@@ -22,7 +23,7 @@ class Cache:
     def __init__(self, folder: str | None) -> None:
         self.folder = (local_path(folder) if folder else cache_folder()) / "tokens"
         self._started = time.time()
-        self.last_opened: Any = None  # held, so that asking one part many questions opens it once
+        self.last_opened: TokenFile | None = None  # held, so that asking one part many questions opens it once
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
@@ -50,7 +51,8 @@ class Cache:
             with file:
                 yield file
             if name:
-                draft.replace(self.folder / name)
+                with suppress(FileNotFoundError):  # the cache was deleted meanwhile
+                    draft.replace(self.folder / name)
         except OSError as error:  # any other kind comes from reading the data
             raise (self._cannot_write(error) if error.errno in DISK_FULL else error) from None
         finally:
@@ -70,7 +72,9 @@ class Cache:
             entries = [(entry.stat(), Path(entry.path)) for entry in os.scandir(self.folder)]
             held = 0
             for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                if (held := held + stat.st_size) > MAX_BYTES and stat.st_mtime < self._started - SPARED_SECONDS:
+                held += stat.st_size
+                is_old = stat.st_mtime < self._started - SPARED_SECONDS
+                if is_old and (held > MAX_BYTES or path.suffix == ".draft"):  # a killed job leaves its drafts
                     path.unlink()
 
     def _cannot_write(self, error: OSError) -> UserError:

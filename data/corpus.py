@@ -16,6 +16,8 @@ from llmtrain.data.documents import Counts, total
 from llmtrain.data.parts import Part
 from llmtrain.data.readers.base import Reader
 
+SLOW_START_TOKENS = 2_000_000_000  # about a minute on two cores
+
 
 class Read(NamedTuple):
     """What a share holds of one file: the rows that begin in it, and its tokens, counted from the file's start."""
@@ -121,11 +123,22 @@ class Source:
     def _part_rows(self) -> list[int]:
         return list(accumulate((part.total.rows for part in self.parts), initial=0))
 
+    def slow_start(self, lanes: int) -> str | None:
+        """For a host with that many `lanes`, each of which tokenizes a whole part before its first row."""
+        waiting = sorted((part.total.tokens for part in self.parts if not part.keep), reverse=True)[:lanes]
+        if sum(waiting) < SLOW_START_TOKENS:
+            return None
+        return (
+            f"{self.name} has large files or row groups that cannot seek. At each start, a host may tokenize "
+            f"{sum(waiting):,} tokens before its first step, and data.cache_dir needs room for up to "
+            f"{8 * sum(waiting) / 1e9:,.0f} GB. Plain JSONL, or Parquet in row groups of 1,000, starts at once."
+        )
+
     def fingerprint(self) -> list[str]:
         """All that a stored position depends on. Moving the files to another folder keeps it."""
         lines = []
         for file, counts, checksum in zip(self.files, self.file_counts, self.file_checksums, strict=True):
-            size = f"{counts.rows} rows" if self.counted else f"{file.file.size} bytes, not counted"
+            size = f"{counts.rows} rows" if self.counted else f"{file.file.size} bytes, beyond data.count_limit"
             lines.append(f"{posixpath.basename(file.name)} ({size}, checksum {checksum:08x})")
         layout = zlib.crc32(repr(self.part_starts).encode())
         return [*lines, f"the end of a source of {self.tokens} tokens in {len(self.parts)} parts, cut as {layout:08x}"]

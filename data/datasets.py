@@ -41,9 +41,9 @@ def open_datasets(
     for source in sources:
         _check_has_tokens(source)
     skipped = [
-        f"{'' if source.counted else 'About '}{source.counts.skipped_rows:,} bad rows of {source.name} are left out."
+        f"Bad rows that are left out of {source.name}: {'' if source.counted else 'about '}{rows:,}."
         for source in sources
-        if source.counts.skipped_rows
+        if (rows := source.counts.skipped_rows)
     ]
     train_corpus, validation_corpus = (
         Corpus(tuple(own)) if own else None for own in (sources[: len(train)], sources[len(train) :])

@@ -22,6 +22,10 @@ NO_IDS = np.empty(0, np.int64)
 class RowError(UserError):
     """A fault that data.skip_bad_rows would pass over."""
 
+    def __init__(self, message: object, in_first_row: bool = False) -> None:
+        super().__init__(message)
+        self.in_first_row = in_first_row  # then the whole file is likely to be at fault
+
 
 class Counts(NamedTuple):
     rows: int = 0
@@ -69,7 +73,9 @@ class Encoder:
             try:
                 chunks.append(self._write_chunk(rows, writer, holds_ids))
             except _BadRowAt as bad:
-                raise RowError(reader.fault(reader.place(extent, indexes[bad.number]), bad.fault)) from None
+                index = indexes[bad.number]
+                fault = reader.fault(reader.place(extent, index), bad.fault)
+                raise RowError(fault, in_first_row=extent.start == index == 0) from None
             on_tokens(chunks[-1].tokens)
         return total(chunks)
 

@@ -48,8 +48,8 @@ class Alone:
 class Progress(NamedTuple):
     """Of this host's share of the counting."""
 
-    done_bytes: int
-    total_bytes: int
+    done_parts: int
+    parts: int
     tokens: int
 
 
@@ -78,13 +78,21 @@ def index_sources(wanted: Sequence[Wanted], encoder: Encoder, cache: Cache, inde
     listed = _list_extents(wanted, team)
     parts = [_make_parts(source, files, encoder, cache) for source, files in zip(wanted, listed, strict=True)]
     to_count = [own if source.counted else _sample(own) for source, own in zip(wanted, parts, strict=True)]
-    _count(to_count, indexing)
+    try:
+        _count(to_count, indexing)
+        for counted in filter(None, to_count):
+            largest = max(counted, key=lambda part: part.total.largest_id)
+            largest.check_vocabulary(largest.counts)
+    except RowError as error:
+        if error.in_first_row:
+            raise
+        raise UserError(
+            f"{error}\nOr set data.skip_bad_rows=true, which leaves out such rows. A run that has begun needs that."
+        ) from None
     cache.prune()
 
     sources = []
     for source, files, own, counted in zip(wanted, listed, parts, to_count, strict=True):
-        if largest := max(counted, key=lambda part: part.total.largest_id, default=None):
-            largest.check_vocabulary(largest.counts)
         if source.counted:
             checksums = [counts.checksum for counts in counts_by_file(len(files), own)]
         else:
@@ -192,18 +200,14 @@ def _own_parts(parts: list[Part], team: Team) -> list[int]:
 def _count(sources: list[list[Part]], indexing: Indexing) -> None:
     """Fills in the parts' counts."""
     own = [(source, number) for source, parts in enumerate(sources) for number in _own_parts(parts, indexing.team)]
-    meter = _Meter(sum(sources[source][number].size for source, number in own), indexing.report)
+    meter = _Meter(len(own), indexing.report)
     with closing(Workers(lambda tokens: meter.add(tokens=tokens))) as workers:
         counting = {workers.submit(sources[source][number].count): (source, number) for source, number in own}
         for future in as_completed(counting):
             if future.exception():
                 break  # the error to report is the first in the data, as the results below are taken in order
-            source, number = counting[future]
-            meter.add(size=sources[source][number].size)
-        try:
-            results = [(*place, future.result()) for future, place in counting.items()]
-        except RowError as error:
-            raise UserError(f"{error}\nOr set data.skip_bad_rows=true, which leaves out such rows.") from None
+            meter.add(parts=1)
+        results = [(*place, future.result()) for future, place in counting.items()]
     for host, told in indexing.team.gather(results).items():
         for source, number, listed in told:
             part, counts = sources[source][number], [Counts(*each) for each in listed]
@@ -214,13 +218,13 @@ def _count(sources: list[list[Part]], indexing: Indexing) -> None:
 
 
 class _Meter:
-    def __init__(self, total_bytes: int, report: Callable[[Progress], None]) -> None:
-        self._progress, self._report, self._lock = Progress(0, total_bytes, 0), report, threading.Lock()
+    def __init__(self, parts: int, report: Callable[[Progress], None]) -> None:
+        self._progress, self._report, self._lock = Progress(0, parts, 0), report, threading.Lock()
 
-    def add(self, size: int = 0, tokens: int = 0) -> None:
+    def add(self, parts: int = 0, tokens: int = 0) -> None:
         with self._lock:
             before = self._progress
-            self._progress = Progress(before.done_bytes + size, before.total_bytes, before.tokens + tokens)
+            self._progress = Progress(before.done_parts + parts, before.parts, before.tokens + tokens)
             self._report(self._progress)
 
 

@@ -3,7 +3,6 @@
 Lanes know nothing of each other or of hosts, so the batches are the same however the lanes are spread over hosts.
 """
 
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ import numpy as np
 from llmtrain.data import order
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.parts import Workers
-from llmtrain.data.sharding import Cuts, TokenRange, share_of
+from llmtrain.data.sharding import Cuts, TokenRange, next_busy_epoch, share_of
 from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.schema import Config
 
+PREFETCH_FROM = 0.75  # of a group; the next one then loads meanwhile. Sooner would hold twice the disk for longer.
 GOLDEN_RATIO = 0x9E3779B9  # its fraction, in 32 bits
 
 
@@ -96,31 +96,35 @@ class SourceLane:
             self._place, self._window = following
 
     def _open_groups(self, start: SourcePosition) -> Iterator[_OpenGroup]:
-        for epoch in range(start.epoch, self.epochs or sys.maxsize):
+        epoch = start.epoch
+        while not self.epochs or epoch < self.epochs:
             is_first = epoch == start.epoch
             ranges = start.ranges if is_first and start.ranges is not None else [share_of(self.cuts, self.lane, epoch)]
             groups = order.groups(self.source, ranges, self.lanes, *self.seed, epoch)
             for number in range(start.group if is_first else 0, len(groups)):
                 files = [self.workers.submit(part.open) for part, _ in groups[number]]
                 yield _OpenGroup(epoch, number, groups[number], files)
+            epoch = next_busy_epoch(self.cuts, self.lane, epoch + 1)
 
     def _read_windows(
         self, start: SourcePosition, group: _OpenGroup | None
     ) -> Iterator[tuple[SourcePosition, order.Window]]:
         while group:
             files = [file.result() for file in group.files]
-            following = next(self._groups, None)  # it loads while this one is trained on
+            following = None
             seed = *self.seed, group.epoch, group.number
             windows = order.windows(group.parts, files, self.lanes, self.length, *seed)
             resumed = start if (group.epoch, group.number) == (start.epoch, start.group) else SourcePosition()
             ranges = start.ranges if group.epoch == start.epoch else None
             for number in range(resumed.window, len(windows)):
+                if number + 1 >= PREFETCH_FROM * len(windows):
+                    following = following or next(self._groups, None)
                 window = order.Window(windows[number], self.length, *seed, number)
                 if number == resumed.window:
                     window.rows.take(resumed.row_tokens)
                     window.packed.take(resumed.packed_tokens)
                 yield SourcePosition(group.epoch, group.number, number, ranges=ranges), window
-            group = following
+            group = following or next(self._groups, None)
 
 
 class MixedLane:

@@ -85,7 +85,7 @@ def _choose_by_split(
 
 def _training_split(path: str, splits: Splits, wanted: str) -> _Choice:
     if name := find_split(wanted, splits):
-        return _Choice(path, splits[name], name)
+        return _split_by_design(path, splits, name)
     if None in splits and (usual_name(wanted) == TRAIN or len(splits) == 1):
         return _Choice(path, splits[None])
     if len(splits) == 1 and usual_name(wanted) == TRAIN:
@@ -100,8 +100,21 @@ def _eval_path_split(path: str, splits: Splits, wanted: str) -> _Choice:
     if len(splits) == 1:
         return _Choice(path, _only(splits))
     if name := find_split(wanted, splits):
-        return _Choice(path, splits[name], name)
-    raise _no_such_split("data.eval_split", wanted, path, splits)
+        return _split_by_design(path, splits, name)
+    error = _no_such_split("data.eval_split", wanted, path, splits)
+    raise UserError(f"{error} To validate on every file, set data.find_splits=false.") if None in splits else error
+
+
+def _split_by_design(path: str, splits: Splits, name: str) -> _Choice:
+    """A name such as dog-training.jsonl must not put most of a folder out of use."""
+    sizes = {split: sum(found.file.size for found in files) for split, files in splits.items()}
+    if 2 * sizes.get(None, 0) > sum(sizes.values()):
+        raise UserError(
+            f"{splits[name][0].relative} is named like the {name} split, but most of {path} is in no split: "
+            f"{describe(relative_paths(splits[None]))}. To use every file, set data.find_splits=false. "
+            "To use that split alone, name its files."
+        )
+    return _Choice(path, splits[name], name)
 
 
 def _only(splits: Splits) -> list[Found]:

@@ -1,5 +1,6 @@
 """Which tokens each lane takes. The printed plan, the run's length and the loader all come from here."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -47,6 +48,15 @@ def share_of(cuts: Sequence[int], lane: int, epoch: int) -> TokenRange:
     """Moving on by one share each epoch evens out their rounding, and gives work to a lane whose share is empty."""
     share = (lane + epoch) % (len(cuts) - 1)
     return cuts[share], cuts[share + 1]
+
+
+def next_busy_epoch(cuts: Sequence[int], lane: int, epoch: int) -> int:
+    """The first from `epoch` on in which the lane's share is not empty."""
+    lanes = len(cuts) - 1
+    share = (lane + epoch) % lanes
+    if cuts[share] == cuts[-1]:
+        return epoch + lanes - share + bisect_right(cuts, 0) - 1
+    return epoch + bisect_right(cuts, cuts[share]) - 1 - share
 
 
 def tokens_by_lane(cuts: Sequence[int], epochs: int) -> np.ndarray:

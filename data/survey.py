@@ -19,7 +19,7 @@ from llmtrain.data.token_file import token_ids
 from llmtrain.data.tokenizer import Tokenizer
 from llmtrain.presets.schema import Config
 
-SAMPLED_PARTS, SAMPLED_TOKENS = 16, 4 << 20
+SURVEYED_PARTS, SURVEYED_TOKENS = 16, 4 << 20
 PACKED_LANES, PACKED_ROWS = 3, 8
 
 
@@ -77,15 +77,16 @@ def _statistics(sources: Sequence[Source], samples: Sequence[_Sample]) -> dict[s
 
 def _sample(source: Source) -> _Sample:
     """From evenly spaced parts, which is all of a small source."""
-    numbers = np.unique(np.linspace(0, len(source.parts) - 1, SAMPLED_PARTS).astype(int)).tolist()
+    parts = [part for part in source.parts if part.keep] or source.parts  # those are tokenized already
+    numbers = np.unique(np.linspace(0, len(parts) - 1, SURVEYED_PARTS).astype(int)).tolist()
     lengths, frequencies = [], Counter[int]()
-    for part in (source.parts[number] for number in numbers):
+    for part in (parts[number] for number in numbers):
         tokens = part.open()
         own = np.diff(tokens.starts)[int(tokens.continues) :]
         if len(own) and (last_file := source.file_counts[part.extents[-1].file]).rows == 1:
             own[-1] = last_file.tokens  # a file that is one document may go on in later parts
         lengths.append(own)
-        if pieces := tokens.read(0, min(tokens.tokens, SAMPLED_TOKENS // len(numbers))):
+        if pieces := tokens.read(0, min(tokens.tokens, SURVEYED_TOKENS // len(numbers))):
             targets = token_ids(np.concatenate([piece[1:] for piece in pieces], dtype=np.int32))
             frequencies.update(
                 dict(zip(*(each.tolist() for each in np.unique(targets, return_counts=True)), strict=True))

@@ -44,6 +44,7 @@ AxisName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
+COUNT_EVERYTHING = 2**62  # as data.count_limit
 TOKENIZER_KEYS = {"tokenizer", "plain_tokenizer", "start_token", "end_token"}
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from llmtrain.data.lanes import Position
 from llmtrain.data.loader import Positions, training_batches
 from llmtrain.data.packing import Batch
 from llmtrain.data.validation import figures, sampled_batches
@@ -63,7 +64,7 @@ class Run:
         batches = training_batches(config, plan.corpus, plan.cuts, trainer.host_rows, trainer.place)
         self.batches = resources.enter_context(batches)
         self.validation = sampled_batches(plan.validation, config, trainer.host_rows) if plan.validation else []
-        self.trained_tokens = [0] * len(plan.cuts)  # of each source, up to the newest checkpoint
+        self._saved_positions: Positions = {}  # of all lanes, at the newest checkpoint
         if restored := restore(folder, stored_state, hosts):
             self.state = trainer.from_stored(restored.state)
             self._go_to(restored.position)
@@ -92,8 +93,8 @@ class Run:
 
     def train(self, stop_at: int | None) -> Generator[Metrics, None, None]:
         """Yields each step's metrics. Closing it early, like any other orderly end, saves the last step."""
-        length = self.trainer.plan.length
-        last_step = min(math.inf if length.ends_with_data else length.steps, stop_at or math.inf)
+        last_step = self.trainer.plan.length.last_step
+        last_step = min(last_step, stop_at or last_step)
         if self.step >= last_step:
             return
         steps = self._steps(last_step)
@@ -109,13 +110,15 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        plan = self.trainer.plan
-        if not (plan.length.ends_with_data and plan.corpus):
-            return self.data_ended or self.step >= plan.length.steps
-        all_tokens = (self.config.data.epochs or 0) * plan.corpus.tokens
-        return self.data_ended or (plan.corpus.exact and sum(self.trained_tokens) >= all_tokens)
+        return self.data_ended or self.step >= self.trainer.plan.length.last_step
 
-    def _steps(self, last_step: float) -> Iterator[Metrics]:
+    @property
+    def trained_tokens(self) -> list[int]:
+        """Of each source, up to the newest checkpoint."""
+        sources, lanes = range(len(self.trainer.plan.cuts)), self._saved_positions.values()
+        return [sum(lane.sources[source].trained for lane in lanes) for source in sources]
+
+    def _steps(self, last_step: int) -> Iterator[Metrics]:
         train = self.config.train
         if self._compiling:
             self._compiling.result()  # a signal that comes meanwhile then stops the run before its first step
@@ -200,18 +203,16 @@ class Run:
             for row in self.trainer.host_rows
         }
         self.batches.set_state(own)
-        self._gather_positions(own)
+        self._saved_positions = self._gather_positions(own)
 
-    def _gather_positions(self, own: Positions) -> dict[str, Any]:
-        """Those of all lanes, as JSON. It also brings `trained_tokens` up to date."""
-        told = self.hosts.gather({str(row): position.to_json() for row, position in own.items()})
-        lanes = {row: position for each in told.values() for row, position in each.items()}
-        by_source = zip(*(lane["sources"] for lane in lanes.values()), strict=True)
-        self.trained_tokens = [sum(position["trained"] for position in source) for source in by_source]
-        return lanes
+    def _gather_positions(self, own: Positions) -> Positions:
+        told = self.hosts.gather([(row, position.to_json()) for row, position in own.items()])
+        return {row: Position.from_json(position) for each in told.values() for row, position in each}
 
     def _save(self, own: Positions) -> None:
-        stored = {"format_version": FORMAT_VERSION, "lanes": self._gather_positions(own)}
+        self._saved_positions = self._gather_positions(own)
+        lanes = {str(row): position.to_json() for row, position in self._saved_positions.items()}
+        stored = {"format_version": FORMAT_VERSION, "lanes": lanes}
         self.checkpoints.save(self.step, self.trainer.to_stored(self.state), stored)
 
     def _fetch(self, on_device: dict[str, jax.Array]) -> Metrics:

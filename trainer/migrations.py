@@ -1,4 +1,4 @@
-"""Brings what earlier releases stored up to the current format. No other code knows of earlier formats.
+"""Brings what earlier releases stored up to the current format.
 
 Version 1 gave each lane an equal number of rows. It cut them into spans, shuffled those, and read each span in blocks,
 whose rows it shuffled. Such a run keeps its shares, and each lane finishes its epoch on the tokens that it had left.
@@ -18,7 +18,8 @@ from llmtrain.data.lanes import Position, SourcePosition
 from llmtrain.data.order import shuffled
 from llmtrain.data.readers.base import Reader
 from llmtrain.data.sharding import Cuts, compute_file_sharding, joined, share_of, tokens_by_lane
-from llmtrain.presets.schema import SYNTHETIC, Config
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, Config
 
 FORMAT_VERSION = 2
 
@@ -29,8 +30,12 @@ VERSION_1_DATA = {
     "use_masks": False,
     "mark_ids": True,
     "plain_tokenizer": True,
-    "count_limit": 2**62,
+    "count_limit": COUNT_EVERYTHING,
 }
+EQUAL_ROWS_WARNING = (
+    "This run keeps the shares of equal rows that it began with. Where rows are uneven, it repeats short ones before "
+    "it has seen all the long ones, unless data.epochs is set."
+)
 END_OF_SOURCE = re.compile(r"the end of a source, read in blocks of (\d+) rows")
 
 
@@ -48,10 +53,24 @@ def upgrade_record(stored: dict[str, Any], has_trained: bool) -> dict[str, Any]:
     return upgraded | {"config": config | {"data": data}, "version_1_files": identity["data.path"]}
 
 
-def version_1_files(corpus: Corpus | None, recorded: list[str]) -> list[str]:
-    """The fingerprint that version 1 would give this data. The size of a block follows from the rest, and is copied."""
+def upgrade_shares(
+    cuts: Cuts | None, files: list[str] | None, corpus: Corpus | None, lanes: int
+) -> tuple[Cuts, list[str] | None]:
+    """A record's `cuts` and `version_1_files`. The first time, both are worked out from the data as it is now."""
+    if cuts is not None:
+        return cuts, files
     if corpus is None:
-        return [SYNTHETIC]
+        return [], [SYNTHETIC]
+    if not all(source.counted for source in corpus.sources):
+        raise UserError("This run began in format 1, so all its data must be counted. Leave out data.count_limit.")
+    cuts = [
+        source.first_tokens([source.rows * lane // lanes for lane in range(lanes + 1)]) for source in corpus.sources
+    ]
+    return cuts, _fingerprint(corpus, files or [])
+
+
+def _fingerprint(corpus: Corpus, recorded: list[str]) -> list[str]:
+    """As version 1 would give it. The size of a block follows from the rest, and is copied."""
     lines, ends = [], filter(END_OF_SOURCE.fullmatch, recorded)
     for source in corpus.sources:
         for file, counts in zip(source.files, source.file_counts, strict=True):
@@ -59,12 +78,6 @@ def version_1_files(corpus: Corpus | None, recorded: list[str]) -> list[str]:
             lines.append(f"{posixpath.basename(file.name)} ({counts.rows} rows{spans}, checksum {_checksum(file):08x})")
         lines.append(next(ends, "the end of a source"))
     return lines
-
-
-def version_1_cuts(corpus: Corpus, lanes: int) -> Cuts:
-    return [
-        source.first_tokens([source.rows * lane // lanes for lane in range(lanes + 1)]) for source in corpus.sources
-    ]
 
 
 def upgrade_position(
@@ -89,9 +102,12 @@ def _source_position(
     epoch, block, row, token = place
     lanes = len(cuts) - 1
     share = (lane + epoch) % lanes
-    current, *later = [*list(_blocks(source, lanes, share, block_rows, seed, epoch, share))[block:], range(0)]
-    rows_left = shuffled(current, seed, epoch, share, block)[row:]
-    row_ranges = [*((number, number + 1) for number in rows_left), *((rows.start, rows.stop) for rows in later if rows)]
+    blocks = list(_blocks(source, lanes, share, block_rows, seed, epoch, share))
+    rows_left = shuffled(blocks[block], seed, epoch, share, block)[row:] if blocks else []
+    row_ranges = [
+        *((number, number + 1) for number in rows_left),
+        *((rows.start, rows.stop) for rows in blocks[block + 1 :]),
+    ]
     bounds = sorted(set(chain.from_iterable(row_ranges)))
     first_token = dict(zip(bounds, source.first_tokens(bounds), strict=True))
     ranges = [(first_token[start], first_token[stop]) for start, stop in row_ranges]

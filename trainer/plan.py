@@ -22,7 +22,7 @@ from llmtrain.presets.resolve import flatten, merge_settings
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import batch_shards, fit_batch
-from llmtrain.trainer.migrations import version_1_cuts, version_1_files
+from llmtrain.trainer.migrations import EQUAL_ROWS_WARNING, upgrade_shares
 from llmtrain.trainer.run_folder import Record, RunFolder
 from llmtrain.trainer.run_length import RunLength, run_length
 from llmtrain.trainer.saved_tokenizer import tokenizer_for
@@ -45,11 +45,16 @@ class Plan:
     tokenizer: Tokenizer
     corpus: Corpus | None  # None for random tokens
     validation: Corpus | None
-    notes: tuple[str, ...]
+    data_notes: tuple[str, ...]  # on files and rows that are validated on or left out
+    warnings: tuple[str, ...]
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
     length: RunLength
     cuts: Cuts
     version_1_files: list[str] | None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.data_notes, *self.warnings)
 
     def record(self) -> Record:
         config, derived = self.config.model_dump(mode="json"), list(self.derived)
@@ -126,50 +131,64 @@ def make_plan(
     rows = batch_size // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
     schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
 
-    takes_any_id = purpose == "inspect" and not given.model.vocab_size and not tokenizer.marks_ids
-    corpus, validation, notes = open_datasets(
-        config.data, tokenizer, None if takes_any_id else vocab_size, indexing or Indexing(), purpose == "evaluate"
+    checks_ids = given.model.vocab_size or tokenizer.marks_ids or config.data.skip_bad_rows or purpose != "inspect"
+    corpus, validation, data_notes = open_datasets(
+        config.data, tokenizer, vocab_size if checks_ids else None, indexing or Indexing(), purpose == "evaluate"
     )
     _check_vocabulary(given, tokenizer, [each for each in (corpus, validation) if each])
-    if (unused := _unused_vocabulary(config, tokenizer, corpus)) and purpose == "train" and not given.data.tokenizer:
-        raise UserError(f"{unused} To train on bytes all the same, set data.tokenizer=bytes.")
+    misfit = _vocabulary_misfit(config, tokenizer, corpus)
+    if misfit and purpose == "train" and not given.data.tokenizer:
+        raise UserError(f"{misfit} To train on bytes all the same, set data.tokenizer=bytes.")
     cuts, version_1 = _shares(config, corpus) if purpose != "evaluate" else ([], None)
     length = run_length(config, cuts, fit_to_epochs=not version_1)
     config = _with_optimizer_defaults(_with(config, train={"steps": length.steps}))
 
     filled = dict(flatten(config.model_dump()))
-    derived = tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None)
-    notes += (*filter(None, [unused]), *_warnings(config, length, corpus, version_1, schedule))
-    return Plan(config, layout, schedule, hosts, tokenizer, corpus, validation, notes, derived, length, cuts, version_1)
+    return Plan(
+        config=config,
+        layout=layout,
+        schedule=schedule,
+        hosts=hosts,
+        tokenizer=tokenizer,
+        corpus=corpus,
+        validation=validation,
+        data_notes=data_notes,
+        warnings=tuple(filter(None, [misfit, *_warnings(config, length, corpus, schedule, hosts, version_1)])),
+        derived=tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None),
+        length=length,
+        cuts=cuts,
+        version_1_files=version_1,
+    )
 
 
 def _shares(config: Config, corpus: Corpus | None) -> tuple[Cuts, list[str] | None]:
     """The cuts, and `version_1_files`. A run keeps its cuts; if they do not fit the data, its resume is refused."""
-    folder = RunFolder(config.run.dir) if config.run.dir else None
-    record = folder.read_record() if folder and folder.has_trained() else None
     lanes, tokens = config.train.rows, [source.tokens for source in corpus.sources] if corpus else []
-    cuts, version_1 = (record.cuts, record.version_1_files) if record else (None, None)
-    if cuts is None and version_1 and corpus and not all(source.counted for source in corpus.sources):
-        raise UserError("This run began in format 1, so all its data must be counted. Leave out data.count_limit.")
-    if cuts is None and version_1:
-        cuts, version_1 = version_1_cuts(corpus, lanes) if corpus else [], version_1_files(corpus, version_1)
-    if cuts is None or [(len(own) - 1, own[-1]) for own in cuts] != [(lanes, count) for count in tokens]:
-        cuts = cut_into_shares(tokens, lanes, config.train.seq_len)
-    return cuts, version_1
+    folder = RunFolder(config.run.dir) if config.run.dir else None
+    if folder and folder.has_trained() and (record := folder.read_record()):
+        cuts, version_1 = upgrade_shares(record.cuts, record.version_1_files, corpus, lanes)
+        if [(len(own) - 1, own[-1]) for own in cuts] == [(lanes, count) for count in tokens]:
+            return cuts, version_1
+    return cut_into_shares(tokens, lanes, config.train.seq_len), None
 
 
 def _warnings(
-    config: Config, length: RunLength, corpus: Corpus | None, version_1: list[str] | None, schedule: Schedule | None
-) -> Iterator[str]:
+    config: Config,
+    length: RunLength,
+    corpus: Corpus | None,
+    schedule: Schedule | None,
+    hosts: int,
+    version_1: list[str] | None,
+) -> Iterator[str | None]:
     if length.given_steps and config.train.tokens:
         yield "train.steps is set, so train.tokens does nothing. Set train.steps=null to go by the tokens."
-    if length.given_steps and length.ends_with_data:
+    if length.given_steps and length.steps < length.given_steps:
         yield f"data.epochs ends before train.steps, so the run and its schedule take {length.steps:,} steps."
+    if length.given_steps and length.epoch_steps and not length.ends_with_data:
+        yield f"train.steps ends before data.epochs, which takes {length.epoch_steps:,}. For all, set train.steps=null."
     if corpus and version_1 and config.train.rows > 1:
-        yield (
-            "This run keeps the shares of equal rows that it began with. Where rows are uneven, it repeats short "
-            "ones before it has seen all the long ones, unless data.epochs is set."
-        )
+        yield EQUAL_ROWS_WARNING
+    yield from (source.slow_start(config.train.rows // hosts) for source in (corpus.sources if corpus else ()))
     if (config.optimizer.warmup_steps or 0) > length.steps:
         yield "The warm-up is longer than the run, so the learning rate never reaches its peak."
     if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):
@@ -197,15 +216,19 @@ def _check_vocabulary(config: Config, tokenizer: Tokenizer, corpora: list[Corpus
         raise UserError(
             "Some of the data is text and some is token ids. Set data.tokenizer to the one that made the ids."
         )
-    if has_text and (size := config.model.vocab_size) and size < tokenizer.vocab_size:
+    uses_tokenizer = has_text or (config.data.mark_ids and tokenizer.marks_ids)
+    if uses_tokenizer and (size := config.model.vocab_size) and size < tokenizer.vocab_size:
         raise UserError(
             f"The tokenizer gives ids up to {tokenizer.vocab_size - 1}, but model.vocab_size={size} ends at "
             f"{size - 1}. Set model.vocab_size to {tokenizer.vocab_size} or more, or to null."
         )
 
 
-def _unused_vocabulary(config: Config, tokenizer: Tokenizer, corpus: Corpus | None) -> str | None:
-    if not corpus or corpus.holds_ids or (config.model.vocab_size or 0) <= 2 * tokenizer.vocab_size:
+def _vocabulary_misfit(config: Config, tokenizer: Tokenizer, corpus: Corpus | None) -> str | None:
+    size = config.model.vocab_size or 0
+    if corpus and (largest_id := max(source.counts.largest_id for source in corpus.sources)) >= size:
+        return f"To train on these ids, set data.tokenizer, or model.vocab_size to {largest_id + 1} or more."
+    if not corpus or corpus.holds_ids or size <= 2 * tokenizer.vocab_size:
         return None
     return (
         f"The tokenizer ({config.data.tokenizer}) has {tokenizer.vocab_size:,} ids, so most of the model's "

@@ -14,25 +14,29 @@ MAX_STEPS = 2**31 - 1
 
 class RunLength(NamedTuple):
     steps: int  # of the schedule
-    ends_with_data: bool  # then it goes on until the last epoch has ended, even past `steps`
+    last_step: int  # up to this one, a run with data.epochs goes on until its data has ended, even past `steps`
+    epoch_steps: int | None  # what data.epochs needs
     given_steps: int | None  # train.steps as the user set it
+
+    @property
+    def ends_with_data(self) -> bool:
+        return self.epoch_steps is not None and self.epoch_steps <= self.last_step
 
 
 def run_length(config: Config, cuts: Cuts, fit_to_epochs: bool = True) -> RunLength:
     """train.steps, or else train.tokens, sets a limit. data.epochs sets the steps unless that limit is lower."""
     train, epochs = config.train, config.data.epochs
     limit = train.steps or (train.tokens and ceil_div(train.tokens, train.rows * train.seq_len))
-    steps, ends_with_data = limit or DEFAULT_STEPS, False
-    if epochs and cuts and (fit_to_epochs or not limit):
-        needed = steps_for_epochs(cuts, epochs, train.seq_len)
-        if not limit or needed < limit:
-            steps, ends_with_data = needed, True
+    epoch_steps = steps_for_epochs(cuts, epochs, train.seq_len) if epochs and cuts else None
+    steps = limit or epoch_steps or DEFAULT_STEPS
+    if epoch_steps and fit_to_epochs:
+        steps = min(steps, epoch_steps)
     if steps > MAX_STEPS:
         raise UserError(
             f"The run would take {steps:,} steps, and the limit is {MAX_STEPS:,}. "
             "Lower train.tokens or data.epochs, or raise train.batch_size."
         )
-    return RunLength(steps, ends_with_data, train.steps)
+    return RunLength(steps, limit or (MAX_STEPS if epoch_steps else steps), epoch_steps, train.steps)
 
 
 def planned_tokens(config: Config, corpus: Corpus) -> list[int]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmtrain.data.index import Indexing
+from llmtrain.data.sharding import ceil_div
 from llmtrain.models.huggingface.config import read_model_config
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
 from llmtrain.presets.layout import resolve_layout
 from llmtrain.presets.preset_file import Settings
-from llmtrain.presets.schema import SYNTHETIC, TOKENIZER_KEYS, Config, DataConfig
+from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, TOKENIZER_KEYS, Config, DataConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import fit_batch
 from llmtrain.trainer.plan import Plan, inherited, make_plan, resolve_around
@@ -67,7 +68,9 @@ class SavedModel:
     def eval_plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:
         """Its validation data is what the user named, or else the run's, or else the built-in text's."""
         given, before = self.config.data, self.trained_on
-        data = given.model_dump(mode="json") | {"count_limit": 2**62}  # every token is going to be read anyway
+        data = given.model_dump(mode="json") | {
+            "count_limit": COUNT_EVERYTHING
+        }  # every token is going to be read anyway
         if given.eval_path or given.path:
             split = given.eval_split or (None if given.split == "train" else given.split)
             data |= {"eval_path": given.eval_path or given.path, "eval_split": split}
@@ -101,7 +104,7 @@ class SavedModel:
 
     def _plan(self, data: Settings, devices: int, hosts: int, indexing: Indexing | None = None) -> Plan:
         settings = self.config.model_dump(mode="json") | {"data": data}
-        least = devices * -(-EVAL_LENGTH // self.config.train.seq_len)
+        least = devices * ceil_div(EVAL_LENGTH, self.config.train.seq_len)
         settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), hosts, least)
         plan = make_plan(validate(settings), devices, hosts, "evaluate", indexing)
         if self.tokenizer not in (None, plan.tokenizer.fingerprint):

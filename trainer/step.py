@@ -106,8 +106,8 @@ class Trainer:
         return self.trace_step().lower().compile(compiler_options(self.compute))
 
     def validation_loss(self, state: TrainState, batches: Iterable[Batch]) -> Loss:
-        *_, loss = Loss(0.0, 0), *self.running_loss(state.params, state.router, batches)
-        return loss
+        sums = list(self.running_loss(state.params, state.router, batches))
+        return sums[-1] if sums else Loss(0.0, 0)
 
     def running_loss(self, params: Arrays, router: Arrays, batches: Iterable[Batch]) -> Iterator[Loss]:
         """Summed up to each batch. The next is prepared while one runs."""

@@ -20,6 +20,7 @@ OPEN_QUOTE = re.compile(QUOTED[:-1])
 ESCAPED_QUOTE_IN_TSV = re.compile(r'(?:^|\t)"[^"\t\n]*+(?:""[^"\t\n]*+)++"(?=\t|$)', re.MULTILINE)
 
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
+LIST_OF_IDS = re.compile(r"\[\s*\d[\d\s,.]*\]")  # as Python or NumPy prints one
 
 
 class CsvReader(Reader):
@@ -27,8 +28,13 @@ class CsvReader(Reader):
     usual_delimiter = ","
 
     def extents(self, size: int) -> list[Extent]:
-        with self._open(stop=0) as lines:
-            return whole_file(self.file) if self._header(list(islice(lines, HEAD_LINES))) else []
+        first = [row.value for _, row in islice(self._numbered_rows(stop=0), 5)]
+        if first and all(isinstance(value, str) and LIST_OF_IDS.fullmatch(value) for value in first):
+            raise UserError(
+                f"{self.name} holds lists of token ids in column {self.options.column!r}, and a cell can only be "
+                "text. Save the ids as Parquet or JSONL, or set data.column to the text."
+            )
+        return whole_file(self.file) if first else []
 
     def rows(self, extent: Extent) -> Iterator[Row]:
         return (row for _, row in self._numbered_rows())
@@ -66,9 +72,9 @@ class CsvReader(Reader):
         except BadRow as error:
             raise UserError(f"{self.name} {error}") from None
 
-    def _numbered_rows(self) -> Iterator[tuple[int, Row]]:
+    def _numbered_rows(self, stop: int | None = None) -> Iterator[tuple[int, Row]]:
         """Each row after the number of its first line."""
-        with self._open() as lines:
+        with self._open(stop) as lines:
             head = list(islice(lines, HEAD_LINES))
             if header := self._header(head):
                 number = header.line + 1

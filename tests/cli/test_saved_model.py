@@ -67,6 +67,14 @@ def test_ids_of_an_unnamed_tokenizer_are_not_read_as_bytes(llmtrain):
     assert not SavedModel.open("run", overrides=["data.tokenizer=bytes"]).lacks_tokenizer
 
 
+def test_eval_says_which_files_it_leaves_out():
+    random_model("model", "llama")
+    for split in ("validation", "test"):
+        write(f"set/{split}.jsonl", [split])
+    result = invoke("eval", "model", "data.eval_path=set", "--json")
+    assert json.loads(result.stdout)["tokens"] == len("validation") + 1 and "as test data: 1 file" in result.stderr
+
+
 def test_generation_streams_follows_its_seed_and_ends_at_a_stop_token():
     random_model("model", "llama")
     command = "generate", "model", "--prompt", "[b]é", "--max-tokens", 12, "--top-k", 50

@@ -96,3 +96,9 @@ def test_a_delimiter_is_one_character():
     assert read("a.csv", "id:text\n1:a, b\n", delimiter=":") == ["a, b"]
     with pytest.raises(UserError, match="cannot be 'comma'"):
         read("a.csv", delimiter="comma")
+
+
+def test_token_ids_in_cells_are_not_taken_for_text():
+    with pytest.raises(UserError, match="holds lists of token ids"):
+        read("a.csv", 'text,mask\n"[5, 6, 7]",x\n"[  5   6 ...\n 100]",x\n')
+    assert read("b.csv", 'text\n[1]\n"See [1]"\n') == ["[1]", "See [1]"]

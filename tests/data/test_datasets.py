@@ -250,13 +250,17 @@ def test_a_flat_file_is_one_stream_of_ids(largest):
 
 def test_a_bad_id_is_found_before_training_and_each_advice_works():
     path = f"data.path={write('a.parquet', [[1, 2]] * 1536 + [[1, 320], [3, 400]])}"
-    with pytest.raises(UserError, match=r"a.parquet, row 1537 holds the id 400, .* of 320.* to 401 or more"):
+    with pytest.raises(
+        UserError, match=r"a.parquet, row 1537 holds the id 400, .* of 320.* to 401 or more.\n.*skip_bad_rows"
+    ):
         plan_for(path)
+    assert "model.vocab_size to 401 or more" in invoke("shard-plan", path, "--hosts", 2).stdout
+    assert scored_targets(path, "data.skip_bad_rows=true") == {2: 1536}
     assert plan_for(path, "model.vocab_size=401").corpus.tokens == 1538
     with pytest.raises(UserError, match="holds the id 400"):
         plan_for(path, "model.vocab_size=400")
     plan = plan_for(path, "data.skip_bad_rows=true")
-    assert (plan.corpus.tokens, plan.notes) == (1536, ("2 bad rows of a.parquet are left out.",))
+    assert (plan.corpus.tokens, plan.notes) == (1536, ("Bad rows that are left out of a.parquet: 2.",))
     for bad in (-1, 2**32):
         with pytest.raises(UserError, match=f"b.jsonl, line 2.* holds {bad}, which is not a token id"):
             plan_for(f"data.path={write('b.jsonl', [[1, 2], [1, bad]])}")
@@ -266,6 +270,16 @@ def test_a_vocabulary_that_the_tokenizer_exceeds_is_refused():
     assert plan_for("model.vocab_size=258").config.model.vocab_size == 258
     with pytest.raises(UserError, match=r"ids up to 257, but model\.vocab_size=257"):
         plan_for("model.vocab_size=257")
+    ids = f"data.path={write('a.jsonl', [[1, 2]])}", f"data.tokenizer={byte_tokenizer_files()}", "model.vocab_size=8"
+    assert plan_for(*ids).corpus.tokens == 1
+    with pytest.raises(UserError, match="ids up to 257"):
+        plan_for(*ids, "data.mark_ids=true")
+
+
+def test_counting_shows_its_progress(monkeypatch):
+    monkeypatch.setattr("llmtrain.cli.data_view.SECONDS_BEFORE_PROGRESS", 0)
+    shown = invoke("inspect-data", write("a.jsonl", ["abc"] * 500), "--json").stderr
+    assert "Counting tokens: 2,000 so far, 0 of 1 parts done" in shown
 
 
 def test_data_with_nothing_to_predict_is_refused():

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -101,6 +102,36 @@ def test_the_cache_drops_what_went_unused_the_longest(monkeypatch):
     assert [path.exists() for path in kept] == [True, False, False, True, True]
 
 
+def test_the_cache_may_be_deleted_while_it_is_written():
+    config = resolve_config([], [f"data.path={write('a.jsonl', TEXTS)}"])
+    plan = make_plan(config, 1, indexing=Indexing(report=lambda _: shutil.rmtree(TOKENS, ignore_errors=True)))
+    assert pairs_in(take(None, plan.corpus, 4, 16, epochs=1)) == pairs_of(TEXTS)
+
+
+def test_one_huge_document_is_held_once_whatever_the_batch():
+    path = write("a.jsonl", ["word " * 4_000_000])
+    take(1, plan_for().corpus, 1, 1)  # so that imports do not count
+    tracemalloc.start()
+    take(2, plan_for(f"data.path={path}").corpus, 16, 128)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3 * 20e6
+
+
+def test_the_plan_warns_of_large_files_that_cannot_seek_and_were_not_counted(monkeypatch):
+    monkeypatch.setattr("llmtrain.data.index.SAMPLED_PARTS", 1)
+    monkeypatch.setattr("llmtrain.data.corpus.SLOW_START_TOKENS", 30_000)
+    for number in range(5):
+        write(f"set/{number}.jsonl.gz", TEXTS)
+    with in_miniature():
+        assert (
+            plan_for("data.path=set").notes
+            == plan_for("data.path=set", "data.count_limit=0", "train.batch_size=1").notes
+            == ()
+        )
+        assert "cannot seek" in plan_for("data.path=set", "data.count_limit=0").notes[0]
+
+
 def test_a_cache_that_cannot_be_written_is_named():
     Path("taken").touch()
     with pytest.raises(UserError, match=r"Cannot write to .*taken.* Set data\.cache_dir"):
@@ -146,7 +177,7 @@ def test_hosts_divide_the_counting_and_then_read_little_more(requests):
         plans, progress = plans_on_hosts(*[path] * 4)
         for host, plan in enumerate(plans):
             assert plan.record().identity == alone.record().identity and plan.cuts == alone.cuts
-            assert progress[host].done_bytes == progress[host].total_bytes
+            assert progress[host].done_parts == progress[host].parts
             assert 0.2 < progress[host].tokens / alone.corpus.tokens < 0.32
             own = [2 * host, 2 * host + 1]
             batches = [take(None, corpus, 8, 16, epochs=1, rows=own) for corpus in (plan.corpus, alone.corpus)]

@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from helpers import plan_for
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from llmtrain.data import order
 from llmtrain.data.lanes import Position, SourcePosition
 from llmtrain.data.sharding import ceil_div, steps_for_epochs
 from llmtrain.data.token_file import TokenFile
@@ -176,6 +178,12 @@ def test_a_sorted_file_is_drawn_on_evenly_from_the_start(name, batch_size):
     kinds = np.concatenate([batch.targets[:, 0] for batch in take(800 // batch_size, corpus, batch_size, 64)])
     assert 55 < np.bincount(kinds, minlength=10).min() <= np.bincount(kinds).max() < 110
     assert len(set(kinds[:60])) == 10
+
+
+def test_lanes_go_straight_to_their_next_share_of_a_source_far_smaller_than_a_batch():
+    with patch.object(order, "groups", wraps=order.groups) as groups:
+        assert all(batch.real.all() for batch in take(2, corpus_of(["a" * 20]), 512, 16))
+    assert groups.call_count < 20 * 512
 
 
 def test_one_document_fills_a_batch_with_different_text():

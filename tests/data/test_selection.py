@@ -94,6 +94,17 @@ def test_the_notes_say_what_became_of_every_file():
     assert chosen("set/*.md") == ("card.md", "")
 
 
+@pytest.mark.parametrize(("setting", "name"), [("path", "dog-training.jsonl"), ("eval_path", "dev.to.jsonl")])
+def test_a_chance_name_does_not_put_most_of_a_folder_out_of_use(setting, name):
+    Path("set").mkdir()
+    for each in ("web.jsonl", "books.jsonl", name):
+        Path("set", each).write_text("{}")
+    with pytest.raises(UserError, match=r"most of set is in no split.*data\.find_splits=false"):
+        select_files(DataConfig(**{setting: "set"}))
+    train, validation, _ = select_files(DataConfig(**{setting: "set"}, find_splits=False))
+    assert len((train + validation)[0].files) == 3
+
+
 def test_the_settings_pick_other_splits():
     touch("set", "train.jsonl dev.jsonl test.jsonl")
     touch("plain", "a.jsonl")

@@ -89,7 +89,17 @@ def test_data_that_was_not_counted_is_trained_to_its_end_past_the_estimate(monke
     with in_miniature(), opened(*job) as run:
         steps = list(run.train(None))
     assert sum(metrics["tokens"] for metrics in steps) == 20 * 101 + 400 * 2
-    assert len(steps) > run.config.train.steps and run.is_finished
+    assert len(steps) > run.config.train.steps + 1 and run.is_finished
+    with in_miniature():
+        assert len(train(*job, f"train.steps={len(steps) - 1}", "run.dir=limited")) == len(steps) - 1
+
+
+def test_a_mixture_is_not_finished_while_one_source_has_tokens_left():
+    paths = f"data.path=[{write('a.jsonl', TEXTS)},{write('b.jsonl', TEXTS[:4])}]", "data.weights=[1,1]"
+    train(*paths, "train.steps=100", stop_at=7)
+    with opened("train.steps=100", "data.epochs=1") as run:
+        list(run.train(8))
+        assert sum(run.trained_tokens) > run.trainer.plan.corpus.tokens and not run.is_finished
 
 
 def test_train_gets_the_batches_that_inspect_data_prints_and_a_step_may_score_nothing(read_metrics):
@@ -266,7 +276,8 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
     assert read_metrics("run")[-1]["grad_norm"] is None
 
 
-def test_a_read_error_saves_before_it_stops():
+def test_a_read_error_saves_before_it_stops(monkeypatch):
+    monkeypatch.setattr("llmtrain.data.index.SAMPLED_PARTS", 1)
     path = write("a.jsonl", TEXTS * 20)
     job = f"data.path={path}", "data.count_limit=0", "train.steps=1000"
     with pytest.raises(UserError, match="changed while"), in_miniature(), opened(*job) as run:
