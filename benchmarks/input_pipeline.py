@@ -8,6 +8,7 @@ Every measurement is a process of its own, with a scratch cache.
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -74,6 +75,8 @@ def _probe(settings: list[str]) -> None:
     load_tokenizer(config.data)
     loaded = time.perf_counter()
     plan = make_plan(config, 1)
+    if config.data.epochs and not plan.corpus.exact:
+        shutil.rmtree(config.data.cache_dir)  # so that the sampled parts are tokenized on the way too
     counted, train = time.perf_counter(), plan.config.train
     with training_batches(plan.config, plan.corpus, plan.cuts, range(train.rows)) as batches:
         tokens = [int(next(batches).real.sum())]
@@ -84,6 +87,7 @@ def _probe(settings: list[str]) -> None:
         full = -(-sum(tokens) // (train.rows * train.seq_len))
         report |= {"tokens": sum(tokens), "estimate": plan.corpus.tokens, "steps": len(tokens), "full_steps": full}
         report |= {"in_one_epochs_worth": sum(tokens[:full]) / sum(tokens)}
+        report |= {"tokens_per_second": sum(tokens) / (time.perf_counter() - counted)}
     print(json.dumps({name: round(value, 4) for name, value in report.items()}))
 
 

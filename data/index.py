@@ -87,7 +87,8 @@ def index_sources(wanted: Sequence[Wanted], encoder: Encoder, cache: Cache, inde
         if error.in_first_row:
             raise
         raise UserError(
-            f"{error}\nOr set data.skip_bad_rows=true, which leaves out such rows. A run that has begun needs that."
+            f"{error}\nOr set data.skip_bad_rows=true, which leaves out such rows; a run that has begun can only "
+            "go on that way."
         ) from None
     cache.prune()
 

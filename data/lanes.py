@@ -17,7 +17,8 @@ from llmtrain.data.sharding import Cuts, TokenRange, next_busy_epoch, share_of
 from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.schema import Config
 
-PREFETCH_FROM = 0.75  # of a group; the next one then loads meanwhile. Sooner would hold twice the disk for longer.
+# The next group loads during this many windows, or a quarter of them. Sooner, huge parts would fill the disk twice.
+PREFETCH_WINDOWS = 64
 GOLDEN_RATIO = 0x9E3779B9  # its fraction, in 32 bits
 
 
@@ -117,7 +118,7 @@ class SourceLane:
             resumed = start if (group.epoch, group.number) == (start.epoch, start.group) else SourcePosition()
             ranges = start.ranges if group.epoch == start.epoch else None
             for number in range(resumed.window, len(windows)):
-                if number + 1 >= PREFETCH_FROM * len(windows):
+                if number + max(PREFETCH_WINDOWS, len(windows) // 4) >= len(windows):
                     following = following or next(self._groups, None)
                 window = order.Window(windows[number], self.length, *seed, number)
                 if number == resumed.window:

@@ -136,7 +136,7 @@ class Part:
                 self.encoder.write(reader, extent, writer, holds_ids, on_tokens) for _, reader, extent in self.extents
             ]
             writer.finish(total(counts).checksum)
-            return counts, TokenFile(file)
+            return counts, TokenFile(file, just_written=True)
 
     def _tokenize_again(self, on_tokens: OnTokens) -> TokenFile:
         """Positions hold only for the data as it was counted. The content decides that, not a modification time."""

@@ -72,7 +72,7 @@ class TokenWriter:
 class TokenFile:
     """It reads ids instead of mapping them, so that a process's memory does not grow with what it has read."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, just_written: bool = False) -> None:
         """Raises ValueError if the file is damaged."""
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
@@ -81,7 +81,7 @@ class TokenFile:
             raise ValueError("it is cut short")
         trailer = os.pread(self._descriptor, TRAILER.size, size - TRAILER.size)
         documents, itemsize, self.continues, self.label, checksum = TRAILER.unpack(trailer)
-        if checksum != _checksum(self._descriptor, size - 4):
+        if not just_written and checksum != _checksum(self._descriptor, size - 4):
             raise ValueError("it fails its checksum")
         self._dtype = DTYPES[itemsize]
         starts_at = size - TRAILER.size - 8 * (documents + 1)

@@ -216,11 +216,12 @@ def _check_vocabulary(config: Config, tokenizer: Tokenizer, corpora: list[Corpus
         raise UserError(
             "Some of the data is text and some is token ids. Set data.tokenizer to the one that made the ids."
         )
-    uses_tokenizer = has_text or (config.data.mark_ids and tokenizer.marks_ids)
-    if uses_tokenizer and (size := config.model.vocab_size) and size < tokenizer.vocab_size:
+    marks = (tokenizer.bos, tokenizer.eos) if config.data.mark_ids and tokenizer.marks_ids else (0,)
+    largest_id = tokenizer.vocab_size - 1 if has_text else max(marks)
+    if (size := config.model.vocab_size) and size <= largest_id:
         raise UserError(
-            f"The tokenizer gives ids up to {tokenizer.vocab_size - 1}, but model.vocab_size={size} ends at "
-            f"{size - 1}. Set model.vocab_size to {tokenizer.vocab_size} or more, or to null."
+            f"The tokenizer gives ids up to {largest_id}, but model.vocab_size={size} ends at {size - 1}. "
+            f"Set model.vocab_size to {largest_id + 1} or more, or to null."
         )
 
 

@@ -68,9 +68,8 @@ class SavedModel:
     def eval_plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:
         """Its validation data is what the user named, or else the run's, or else the built-in text's."""
         given, before = self.config.data, self.trained_on
-        data = given.model_dump(mode="json") | {
-            "count_limit": COUNT_EVERYTHING
-        }  # every token is going to be read anyway
+        data = given.model_dump(mode="json")
+        data["count_limit"] = COUNT_EVERYTHING  # every token is going to be read anyway
         if given.eval_path or given.path:
             split = given.eval_split or (None if given.split == "train" else given.split)
             data |= {"eval_path": given.eval_path or given.path, "eval_split": split}
