@@ -1,6 +1,7 @@
 """The folder that keeps tokenized data between runs. Hosts may share it, and deleting any of it is safe."""
 
 import errno
+import hashlib
 import os
 import secrets
 import tempfile
@@ -8,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.errors import UserError
@@ -17,6 +18,10 @@ from llmtrain.presets.paths import cache_folder, local_path
 MAX_BYTES = 32 << 30
 SPARED_SECONDS = 3600  # other hosts of the job have other clocks, and may have started earlier
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
 class Cache:

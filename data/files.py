@@ -78,6 +78,10 @@ class DataFile:
                 return replace(DataFile.at(self.fs, self.path), known_rows=self.known_rows)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name)
 
+    def version(self) -> tuple[int, str | int]:
+        """Changes when the file does, also in a store that gives no stamp."""
+        return self.size, self.stamp or self.sampled_checksum()
+
     def sibling(self, path: str) -> "DataFile | None":
         with self.requesting(), suppress(FileNotFoundError):
             return DataFile.at(self.fs, path)

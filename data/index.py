@@ -20,7 +20,7 @@ from llmtrain.data.cache import Cache
 from llmtrain.data.corpus import Source, counts_by_file
 from llmtrain.data.documents import Counts, Encoder, RowError, total
 from llmtrain.data.parts import FileExtent, Part, Workers, group_into_parts
-from llmtrain.data.readers.base import Extent, Reader
+from llmtrain.data.readers.base import Extent, Reader, decompressed_size
 from llmtrain.presets.errors import UserError
 
 KEEP_BYTES = 8_000_000_000  # a larger source is tokenized as it is read, even if it is counted
@@ -67,8 +67,8 @@ class Wanted(NamedTuple):
 
 
 def size_of(files: Sequence[Reader]) -> int:
-    """In bytes, as data.count_limit takes it. Text compresses to about a quarter."""
-    return sum(reader.file.size * (4 if reader.file.codec else 1) for reader in files)
+    """In bytes, as data.count_limit takes it."""
+    return sum(decompressed_size(reader.file) for reader in files)
 
 
 def index_sources(wanted: Sequence[Wanted], encoder: Encoder, cache: Cache, indexing: Indexing) -> list[Source]:

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from llmtrain.data.corpus import Source
+from llmtrain.data.packing import cut_into_rows
 from llmtrain.data.parts import Part
 from llmtrain.data.sharding import TokenRange, ceil_div
 from llmtrain.data.token_file import TokenFile
@@ -81,8 +82,7 @@ def windows(group: Group, files: Sequence[TokenFile], lanes: int, length: int, *
     spans = []
     for (part, ranges), tokens in zip(group, files, strict=True):
         for bounds in ranges:
-            # Where a part's count was an estimate, its true tokens are divided in the same proportions.
-            start, stop = (bound * tokens.tokens // part.total.tokens for bound in bounds)
+            start, stop = part.true_range(tokens, *bounds)
             cuts = _cuts_near(tokens, np.arange(start + span_tokens, stop, span_tokens), length)
             cuts = np.unique([start, *cuts[cuts < stop], stop]).tolist()
             spans += [Span(tokens, first, last) for first, last in pairwise(cuts)]
@@ -129,9 +129,10 @@ class Window:
             if rest and count < LONG_ROWS:  # without a rest, it is a span of a long document, or a packed block
                 packed.append(piece)
                 continue
-            rows += [piece[start : start + length + 1] for start in range(0, count * length, length)]
+            whole, left = cut_into_rows(piece, length)
+            rows += whole
             if rest:
-                packed.append(piece[count * length :])
+                packed.append(left)
         rows, packed = shuffled(rows, *seed, 0), shuffled(packed, *seed, 1)
         if rows and sum(map(len, packed)) - len(packed) < length:
             packed.append(rows.pop())  # enough to finish a row that the window before has begun

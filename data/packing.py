@@ -40,6 +40,12 @@ def pack(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
     return Batch(token_ids(inputs), token_ids(targets), positions, real, scored=real & (targets >= 0))
 
 
+def cut_into_rows(piece: np.ndarray, length: int) -> tuple[Pieces, np.ndarray]:
+    """The whole rows from its start, and what is left, which may be one id and so no token."""
+    stop = (len(piece) - 1) // length * length
+    return [piece[start : start + length + 1] for start in range(0, stop, length)], piece[stop:]
+
+
 def fill_tightly(pieces: Iterator[np.ndarray], length: int) -> Iterator[Pieces]:
     """Each row takes the longest of the waiting pieces that fit, which leaves next to no padding."""
     waiting: Pieces = []

@@ -1,6 +1,5 @@
 """A part is the unit in which a source is read, tokenized and cached: a few megabytes, or a file that cannot seek."""
 
-import hashlib
 import json
 import threading
 import weakref
@@ -9,11 +8,11 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from llmtrain.data.cache import Cache
+from llmtrain.data.cache import Cache, digest
 from llmtrain.data.documents import Counts, Encoder, RowError, total
 from llmtrain.data.readers.base import Extent, Reader
 from llmtrain.data.token_file import TokenFile, TokenWriter
@@ -81,7 +80,7 @@ class Part:
                     counts, _ = self._tokenize(on_tokens)
                     self._check_files_stood_still()
                     with self.cache.create(f"{self._name}.json") as file:
-                        file.write(json.dumps({"counts": counts, "digest": _digest(stamps, counts)}).encode())
+                        file.write(json.dumps({"counts": counts, "digest": digest(stamps, counts)}).encode())
         return counts
 
     def open(self, on_tokens: OnTokens = _ignore) -> TokenFile:
@@ -95,6 +94,10 @@ class Part:
             self._in_use, self.cache.last_opened = weakref.ref(tokens), tokens
             return tokens
 
+    def true_range(self, tokens: TokenFile, start: int, stop: int) -> tuple[int, int]:
+        """Where the part's count was an estimate, its true `tokens` are divided in the same proportions."""
+        return start * tokens.tokens // self.total.tokens, stop * tokens.tokens // self.total.tokens
+
     def check_vocabulary(self, counts: list[Counts]) -> None:
         (_, reader, extent), largest_id = max(
             ((each, counted.largest_id) for each, counted in zip(self.extents, counts, strict=True)),
@@ -106,18 +109,17 @@ class Part:
     @cached_property
     def _name(self) -> str:
         places = [(each.reader.name, each.reader.options, each.extent.start) for each in self.extents]
-        return _digest(CACHE_FORMAT, self.encoder.fingerprint, places)
+        return digest(CACHE_FORMAT, self.encoder.fingerprint, places)
 
     def _stamps(self) -> str:
         files = [file for each in self.extents for file in (each.reader.file, *each.reader.companions())]
-        stamps = [(file.size, file.stamp or file.sampled_checksum()) for file in files]
-        return _digest(stamps, [each.extent for each in self.extents])
+        return digest([file.version() for file in files], [each.extent for each in self.extents])
 
     def _cached_counts(self, stamps: str) -> list[Counts] | None:
         with suppress(OSError, ValueError, LookupError, TypeError), self.cache.open(f"{self._name}.json") as file:
             entry = json.load(file)
             counts = [Counts(*each) for each in entry["counts"]]
-            if entry["digest"] == _digest(stamps, counts):  # which shows a changed file and a damaged entry alike
+            if entry["digest"] == digest(stamps, counts):  # which shows a changed file and a damaged entry alike
                 return counts
         return None
 
@@ -171,10 +173,6 @@ class Part:
     def _holds_ids(self) -> bool:
         values = (row.value for _, reader, extent in self.extents for row in reader.rows(extent))
         return not isinstance(next((value for value in values if isinstance(value, str | np.ndarray)), None), str)
-
-
-def _digest(*values: Any) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
 def _changed(reader: Reader) -> UserError:

@@ -13,7 +13,7 @@ import numpy as np
 
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.order import random_state, shuffled
-from llmtrain.data.packing import Batch, fill_tightly, pack
+from llmtrain.data.packing import Batch, cut_into_rows, fill_tightly, pack
 from llmtrain.data.sharding import ceil_div
 from llmtrain.presets.schema import Config
 
@@ -82,9 +82,8 @@ def _all_pieces(source: Source, length: int) -> Iterator[np.ndarray]:
                     document, continues = np.concatenate([held[:-1], document], dtype=np.int32), False
                 elif len(held) > 1:
                     yield held
-                whole = (len(document) - 1) // length * length
-                yield from (document[first : first + length + 1] for first in range(0, whole, length))
-                held = document[whole:]
+                rows, held = cut_into_rows(document, length)
+                yield from rows
     if len(held) > 1:
         yield held
 
@@ -104,7 +103,7 @@ def _pieces_from(source: Source, start: int, length: int) -> Iterator[np.ndarray
     """Those that begin in the `length` tokens from `start`."""
     for part, first, last in source.parts_between(start, min(start + length, source.tokens)):
         tokens = part.open()
-        place, stop = (bound * tokens.tokens // part.total.tokens for bound in (first, last))
+        place, stop = part.true_range(tokens, first, last)
         while place < stop:
             (begin,), (end,) = tokens.documents_at(np.array([place]))
             place = min(place + (begin - place) % length, end)

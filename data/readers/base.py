@@ -83,8 +83,6 @@ class Reader(ABC):
     def fault(self, place: str, error: Exception) -> UserError:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or "it is damaged"
         problem = error if isinstance(error, BadRow) else f"cannot be read: {reason}. Copy or write the file again."
-        if isinstance(error, ReadFailure):
-            problem = f"could not be fetched: {error.strerror}. Run the command again once it can be."
         return UserError(f"{self.name}, {place} {problem}")
 
     @contextmanager
@@ -104,8 +102,12 @@ def ranges(count: int, step: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, count)) for start in range(0, count, step))
 
 
+def decompressed_size(file: DataFile) -> int:
+    return file.size * (COMPRESSION_RATIO if file.codec else 1)
+
+
 def whole_file(file: DataFile) -> list[Extent]:
-    return [Extent(0, file.size, file.size * (COMPRESSION_RATIO if file.codec else 1))] if file.size else []
+    return [Extent(0, file.size, decompressed_size(file))] if file.size else []
 
 
 def byte_extents(file: DataFile, size: int) -> list[Extent]:
