@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import typer
 from rich.console import Console
 
-from llmtrain.cli.output import BAD_INPUT, DOES_NOT_FIT, explain, fail, make_console, say
+from llmtrain.cli.output import BAD_INPUT, DIVERGED, DOES_NOT_FIT, explain, fail, make_console, say
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.cluster import Address, join, on_tpu_vm, scheduler, share_gpus
 from llmtrain.trainer.hosts import Hosts
@@ -87,7 +87,7 @@ def launch(
         if error is None:
             raise typer.Exit(code)
         console.show_cursor()
-        if code in (BAD_INPUT, DOES_NOT_FIT):  # it would only happen again
+        if code in (BAD_INPUT, DOES_NOT_FIT, DIVERGED):  # it would only happen again
             fail(error, code)
         if restart > restarts or code > 128:
             after = f"\nLogs: {folder.local / 'logs'}\nResume with: {resume}" if folder.record.exists() else ""

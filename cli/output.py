@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmtrain.presets.errors import UserError
+from llmtrain.presets.errors import Diverged, StoreUnavailable, UserError
 
-BAD_INPUT, DID_NOT_COMPILE, DOES_NOT_FIT = 2, 3, 4
+BAD_INPUT, DID_NOT_COMPILE, DOES_NOT_FIT, MAY_RESTART, DIVERGED = 2, 3, 4, 5, 6
 MEMORY_ADVICE = "Raise train.grad_accum, set train.remat=full, use more devices, or choose a smaller model or batch."
 
 
@@ -55,6 +55,10 @@ def make_table(title: str, *columns: str) -> Table:
 
 def explain(error: BaseException) -> tuple[str, int] | None:
     """The message and exit code for an error that is no bug."""
+    if isinstance(error, StoreUnavailable):
+        return str(error), MAY_RESTART
+    if isinstance(error, Diverged):
+        return str(error), DIVERGED
     if isinstance(error, UserError):
         return str(error), BAD_INPUT
     if isinstance(error, OSError):

@@ -15,6 +15,7 @@ from llmtrain.presets.resolve import flatten, parse_override
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.record import read_record
 from llmtrain.trainer.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ def fitting_sizes(
 
 def _sizes_of_the_run(config: Config, pinned: set[str], devices: int) -> list[str]:
     """A resumed run inherits the planner's train.remat and train.grad_accum, so asking again may give another mesh."""
-    if not config.run.dir or not (record := (folder := RunFolder(config.run.dir)).read_record()):
+    if not config.run.dir or not (record := read_record(folder := RunFolder(config.run.dir))):
         return []
     stored = record.config
     sizes, slices = stored["parallelism"], config.dcn_parallelism or stored["dcn_parallelism"]

@@ -23,6 +23,7 @@ from llmtrain.trainer.compile_cache import use_compile_cache
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.local_hosts import die_with_launcher, move_output_to
 from llmtrain.trainer.plan import Plan, resolve_config
+from llmtrain.trainer.record import check_resume
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.watchdog import SLOW_WORK_TIMEOUTS
 
@@ -147,7 +148,7 @@ def _train(
     if dry_run:
         print_config(console, plan)
         if config.run.dir:
-            RunFolder(config.run.dir).check_resume(plan.record())
+            check_resume(RunFolder(config.run.dir), plan.record())
         return 0
 
     from llmtrain.cli.progress import show_training, with_lines

@@ -8,6 +8,14 @@ class UserError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
 
 
+class StoreUnavailable(UserError):
+    """A disk or an object store did not answer, even when asked again. The same command may work later."""
+
+
+class Diverged(UserError):
+    """The loss has stopped being finite, or has grown far above that of guessing."""
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 

@@ -291,6 +291,7 @@ class PipelineConfig(Section):
 class CheckpointConfig(Section):
     every: Count = 500
     keep: Count = 3
+    keep_every: Count | None = None
 
 
 class Config(Section):

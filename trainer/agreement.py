@@ -9,7 +9,8 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.resolve import flatten
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.run_folder import RunFolder, differences, versions
+from llmtrain.trainer.record import differences, versions
+from llmtrain.trainer.run_folder import RunFolder
 
 # Hosts may keep things in different places. The contents of the data and the tokenizer are compared instead.
 PLACES = {"run.dir", "run.compile_cache", "custom_mesh_and_rule", "model.init_from"}

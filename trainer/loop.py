@@ -24,6 +24,7 @@ from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.metrics import Metrics, MetricsLog
 from llmtrain.trainer.migrations import FORMAT_VERSION, upgrade_position
 from llmtrain.trainer.profiler import Profiler
+from llmtrain.trainer.record import check_resume, write_record
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_tokenizer import save_tokenizer
 from llmtrain.trainer.signals import on_stop_signals
@@ -50,9 +51,9 @@ class Run:
         self.notes: list[str] = []
         if hosts.is_first:
             resources.enter_context(folder.locked())
-            self.notes += [f"Changed {change}" for change in folder.check_resume(record)]
+            self.notes += [f"Changed {change}" for change in check_resume(folder, record)]
             if not folder.record.exists():
-                folder.write_record(record)  # marks the folder as a run before anything else is put in it
+                write_record(folder, record)  # marks the folder as a run before anything else is put in it
         check_folder_is_shared(folder, hosts, config.run.timeout)
 
         stored_state, _ = trainer.stored_state, trainer.abstract_state  # traced once, before two threads want them
@@ -75,7 +76,7 @@ class Run:
         self.checkpoints = Checkpoints(folder, config.checkpoint.keep)
         self.log = None
         if hosts.is_first:
-            folder.write_record(record)
+            write_record(folder, record)
             save_tokenizer(plan, folder)
             self.log = resources.enter_context(closing(MetricsLog(folder, config, self.step)))
         resources.callback(self.checkpoints.close)  # before the log's, which may wait for a network

@@ -23,7 +23,8 @@ from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import batch_shards, fit_batch
 from llmtrain.trainer.migrations import EQUAL_ROWS_WARNING, upgrade_shares
-from llmtrain.trainer.run_folder import Record, RunFolder
+from llmtrain.trainer.record import Record, read_record
+from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.run_length import RunLength, run_length
 from llmtrain.trainer.saved_tokenizer import tokenizer_for
 
@@ -89,7 +90,7 @@ def resolve_config(presets: Sequence[str], overrides: Sequence[str]) -> Config:
     run_dir = validate({"run": settings["run"]}).run.dir
     stored: Settings = {}
     trained = False
-    if run_dir and (record := (folder := RunFolder(run_dir)).read_record()):
+    if run_dir and (record := read_record(folder := RunFolder(run_dir))):
         stored = inherited(record)
         if not (trained := folder.has_trained()):  # anything may still change, so derive afresh
             stored |= dict.fromkeys(record.derived)
@@ -165,7 +166,7 @@ def _shares(config: Config, corpus: Corpus | None) -> tuple[Cuts, list[str] | No
     """The cuts, and `version_1_files`. A run keeps its cuts; if they do not fit the data, its resume is refused."""
     lanes, tokens = config.train.rows, [source.tokens for source in corpus.sources] if corpus else []
     folder = RunFolder(config.run.dir) if config.run.dir else None
-    if folder and folder.has_trained() and (record := folder.read_record()):
+    if folder and folder.has_trained() and (record := read_record(folder)):
         cuts, version_1 = upgrade_shares(record.cuts, record.version_1_files, corpus, lanes)
         if [(len(own) - 1, own[-1]) for own in cuts] == [(lanes, count) for count in tokens]:
             return cuts, version_1

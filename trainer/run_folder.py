@@ -1,34 +1,17 @@
-"""A run's folder: its record, its lock, and the check that a resume continues the same run."""
+"""A run's folder: its paths, its lock, and the upload of its growing files to a bucket."""
 
-import json
 import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from importlib.metadata import version
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import cache_folder, local_path
-from llmtrain.presets.resolve import flatten
-from llmtrain.presets.validate import validate
 from llmtrain.trainer.bucket import Lease
-from llmtrain.trainer.migrations import FORMAT_VERSION, upgrade_record
-
-CHANGEABLE = ("train", "optimizer", "data", "checkpoint")
-
-
-class Record(NamedTuple):
-    config: dict[str, Any]
-    derived: list[str]
-    identity: dict[str, Any]
-    given_steps: int | None  # train.steps as the user set it; the config has the steps that came of it
-    cuts: list[list[int]] | None  # None while the identity still has the data's fingerprint in version 1's form
-    version_1_files: list[str] | None  # that fingerprint, in a run that began in version 1
 
 
 class RunFolder:
@@ -67,47 +50,13 @@ class RunFolder:
         whole = [path for path in self.checkpoints.glob("*") if path.name.isdecimal()]
         return sorted(int(path.name) for path in whole if not self.in_bucket or (path / "commit_success.txt").exists())
 
-    def read_record(self) -> Record | None:
-        if not self.record.exists():
-            if taken := [path for path in (self.path / self.metrics.name, self.checkpoints) if path.exists()]:
-                raise UserError(f"{self.path} has {taken[0].name} but no run.json. Choose another run.dir.")
-            return None
-        try:
-            stored = json.loads(self.record.read_bytes())
-            if (found := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
-                raise UserError(
-                    f"{self.path} has format {found}; this release reads up to {FORMAT_VERSION}. Upgrade llmtrain."
-                )
-            stored = upgrade_record(stored, self.has_trained())
-            sections = dict(stored["config"]), list(stored["derived"]), dict(stored["identity"])
-            return Record(*sections, stored["given_steps"], stored["cuts"], stored["version_1_files"])
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self.record} is not a run record. Restore it, or choose another run.dir.") from None
-
-    def check_resume(self, new: Record) -> list[str]:
-        """Refuses to continue as a different run, and returns the changes that are allowed."""
-        old = self.read_record()
-        if old is None or not self.has_trained():
-            return []
-        # A key that is newer than the record had its default there.
-        config = validate({name: old.config[name] for name in ("model", *CHANGEABLE)}).model_dump(mode="json")
-        now = dict(flatten(new.identity)) | ({"data.path": new.version_1_files} if old.cuts is None else {})
-        was = {key: value for key, value in flatten(config) if key in now} | dict(flatten(old.identity))
-        if conflicts := differences(was, now):
-            raise UserError(
-                f"{self.path} holds a different run. Undo these changes, or choose another run.dir:\n  "
-                + "\n  ".join(conflicts[:8])
-            )
-        before, after = ({name: side[name] for name in CHANGEABLE} for side in (config, new.config))
-        return differences(before, after)
-
-    def write_record(self, record: Record) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, "versions": versions(), **record._asdict()}, indent=1)
-        draft = self.record if self.in_bucket else self.record.with_suffix(".tmp")  # an object appears whole
-        draft.write_text(text + "\n")
+    def write_whole(self, path: Path, content: bytes) -> None:
+        """A reader finds the old content or the new, even after a crash."""
+        draft = path if self.in_bucket else path.with_suffix(".tmp")  # an object appears whole
+        draft.write_bytes(content)
         if not self.in_bucket:
             _flush(draft)
-            draft.replace(self.record)
+            draft.replace(path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -167,10 +116,6 @@ class RunFolder:
         return UserError(f"Another job is writing to {self.path}. Stop it, or choose another run.dir.")
 
 
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}
-
-
 def _bucket_path(url: str) -> Any:
     import fsspec.config
     from etils import epath
@@ -190,14 +135,3 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def differences(before: dict[str, Any], after: dict[str, Any], form: str = "was {}, now {}") -> list[str]:
-    old, new = dict(flatten(before)), dict(flatten(after))
-    lines = []
-    for key in {**old, **new}:
-        pairs: Any = [(old.get(key), new.get(key))]
-        if all(isinstance(side, list) for side in pairs[0]):
-            pairs = zip_longest(*pairs[0])
-        lines += [f"{key}: {form.format(was, now)}" for was, now in pairs if was != now]
-    return lines

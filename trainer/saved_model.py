@@ -15,6 +15,7 @@ from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, TOKENIZER_KEYS,
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import fit_batch
 from llmtrain.trainer.plan import Plan, inherited, make_plan, resolve_around
+from llmtrain.trainer.record import read_record
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_tokenizer import has_tokenizer
 
@@ -36,7 +37,7 @@ class SavedModel:
     @classmethod
     def open(cls, source: str, presets: Sequence[str] = (), overrides: Sequence[str] = ()) -> "SavedModel":
         folder, fingerprint = RunFolder(source), None
-        if folder.record.exists() and (record := folder.read_record()):
+        if folder.record.exists() and (record := read_record(folder)):
             if not (step := max(folder.saved_steps(), default=None)):
                 raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
             stored = inherited(record)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from llmtrain.data.tokenizer import HuggingFaceTokenizer, Tokenizer, load_tokenizer
 from llmtrain.presets.hub import ModelFiles, model_location
 from llmtrain.presets.schema import Config
+from llmtrain.trainer.record import read_record
 from llmtrain.trainer.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
     """The name to record, and the tokenizer: the run's copy, unless another is asked for."""
     if (name := config.data.tokenizer or "bytes") == "bytes":
         return name, load_tokenizer(config.data)
-    if config.run.dir and (record := (folder := RunFolder(config.run.dir)).read_record()):
+    if config.run.dir and (record := read_record(folder := RunFolder(config.run.dir))):
         recorded = record.config["data"]["tokenizer"]
         if model_location(name, recorded) == recorded and folder.has_trained() and has_tokenizer(folder):
             copy = folder.path / FOLDER

@@ -16,6 +16,7 @@ from llmtrain.trainer import absent_devices, compile_check, devices
 from llmtrain.trainer.absent_devices import has_compiler
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.plan import resolve_config
+from llmtrain.trainer.record import write_record
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 
@@ -145,7 +146,7 @@ def test_a_resumed_run_keeps_the_mesh_that_the_planner_chose(monkeypatch):
     first, folder = plan(), RunFolder("run")
     assert (first.config.train.remat, dict(first.layout.mesh)["fsdp_transpose"]) == ("full", 1)
     folder.path.mkdir()
-    folder.write_record(first.record())
+    write_record(folder, first.record())
     folder.metrics.write_text("{}\n")
     assert plan().config == first.config
 

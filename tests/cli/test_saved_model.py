@@ -11,6 +11,7 @@ from pretrained import invoke, random_model
 from safetensors.numpy import load_file
 
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.record import check_resume
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_model import SavedModel
 
@@ -26,7 +27,7 @@ def test_a_run_from_a_model_resumes_and_exports_without_it(llmtrain, read_metric
     llmtrain(*job, "--stop-at", 2)
     shutil.rmtree("source")
     with pytest.raises(UserError, match=r"optimizer\.name: was muon"):
-        RunFolder("run").check_resume(plan_for(*job[1:], "optimizer.name=adamw").record())
+        check_resume(RunFolder("run"), plan_for(*job[1:], "optimizer.name=adamw").record())
     assert "resuming after step 2" in llmtrain(*job).stdout
 
     Path("train.jsonl").unlink()

@@ -12,6 +12,7 @@ from llmtrain.models.huggingface.reader import Reader
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer import export
 from llmtrain.trainer.checkpoints import Checkpoints
+from llmtrain.trainer.record import write_record
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.weight_blocks import read_blocks
 
@@ -29,7 +30,7 @@ def saved():
     )
     folder = RunFolder("run")
     folder.path.mkdir()
-    folder.write_record(trainer.plan.record())
+    write_record(folder, trainer.plan.record())
     with closing(Checkpoints(folder, keep=1)) as checkpoints:
         checkpoints.save(1, state, {})
     return folder, trainer, state.params | state.router

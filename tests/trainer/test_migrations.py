@@ -14,6 +14,7 @@ from pretrained import invoke
 from llmtrain.data.loader import training_batches
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.migrations import upgrade_position
+from llmtrain.trainer.record import check_resume
 from llmtrain.trainer.run_folder import RunFolder
 
 FILES = ["a.json", "a.jsonl.gz", "a.parquet", "a.array_record", "a.bin", "a.tfrecord", "a.tfrecord.gz"]
@@ -33,7 +34,7 @@ def enter(monkeypatch):
 
 
 def resumed(plan):
-    RunFolder("run").check_resume(plan.record())
+    check_resume(RunFolder("run"), plan.record())
     (stored,) = (json.loads(path.read_text()) for path in Path("run/checkpoints").glob("*/data/metadata"))
     arguments = plan.config, plan.corpus, plan.cuts
     return training_batches(*arguments, range(4)), {
