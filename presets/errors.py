@@ -1,7 +1,8 @@
 """The error that the command line shows without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -14,6 +15,17 @@ class StoreUnavailable(UserError):
 
 class Diverged(UserError):
     """The loss has stopped being finite, or has grown far above that of guessing."""
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Gives `path` to an OSError that names no file, as one from writing to an open file does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            error.strerror, error.filename = error.strerror or first_line(error), str(path)
+        raise
 
 
 def first_line(error: Exception) -> str:

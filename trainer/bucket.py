@@ -21,6 +21,7 @@ class Lease:
         """`store` is a TensorStore key-value store."""
         self.store, self.key = store, key
         self._version = b""
+        self.is_lost = False
         self._released = threading.Event()
         self._writing = threading.Lock()
 
@@ -54,6 +55,7 @@ class Lease:
                 return False
             version = self.store.write(self.key, value, if_equal=self._version).result().generation
             self._version = version or self._version
+            self.is_lost = not version
             return bool(version)
 
     def _repeat(self, work: Callable[[], Any], periods: int = 1) -> None:

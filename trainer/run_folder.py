@@ -70,6 +70,11 @@ class RunFolder:
         with held, self._leased() if self.in_bucket else nullcontext():
             yield
 
+    def check_held(self) -> None:
+        """Raises once another job has taken the folder. It is cheap enough for every step."""
+        if self._lease and self._lease.is_lost:
+            raise self._taken()
+
     def make_durable(self) -> None:
         """Comes just before a checkpoint counts as whole, and so before an older one is removed."""
         if self.in_bucket:
