@@ -1,10 +1,18 @@
 """Every setting, with its type, range and default. docs/configuration.md explains each one."""
 
+import math
 import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from llmtrain.presets.hardware import MAX_DEVICES
+
+MAX_STEP_TOKENS = 2**31 - 1  # they are counted in int32
+MAX_BATCH_SIZE = 2**21
+MAX_FACTOR = 1_000_000
+FOREVER = 1e8  # three years in seconds; JAX's own timeouts overflow on much more
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -29,14 +37,35 @@ def _distinct(axes: tuple[str, ...]) -> tuple[str, ...]:
     return axes
 
 
+def _fits_float32(value: float) -> float:
+    if value and not 1.2e-38 <= value <= 3.4e38:  # XLA rounds smaller numbers to 0
+        raise ValueError("should be from 1.2e-38 to 3.4e38, which is the range of float32")
+    return value
+
+
+def _squares_fit_float32(value: float) -> float:
+    if not 1e-18 <= value <= MAX_FACTOR:
+        raise ValueError("should be from 1e-18 to 1e6, so that its square stays well within float32")
+    return value
+
+
 Integer = Annotated[int, BeforeValidator(_whole_number), Field(lt=2**31)]
 LargeCount = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[Integer, Field(gt=0)]
 CountOrZero = Annotated[Integer, Field(ge=0)]
-NonNegative = Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0)]
-Positive = Annotated[NonNegative, Field(gt=0)]
+# These limits are far above any real job. They refuse a slip of the finger before anything is built at that size.
+Layers = Annotated[Count, Field(le=2**12)]
+Parts = Annotated[Count, Field(le=2**16)]  # heads, experts, microbatches
+Width = Annotated[Count, Field(le=2**20)]
+Tokens = Annotated[Count, Field(le=2**24)]  # of a sequence or a vocabulary
+Number = Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0)]
+NonNegative = Annotated[Number, AfterValidator(_fits_float32)]
+Positive = Annotated[Number, Field(gt=0), AfterValidator(_fits_float32)]
+Factor = Annotated[NonNegative, Field(le=MAX_FACTOR)]
+Scale = Annotated[Number, AfterValidator(_squares_fit_float32)]
 Share = Annotated[NonNegative, Field(le=1)]
-Decay = Annotated[NonNegative, Field(lt=1)]
+Decay = Annotated[NonNegative, Field(le=0.9999999)]  # float32 rounds a further 9 up to 1
+Seconds = Annotated[Number, Field(gt=0), AfterValidator(lambda seconds: min(seconds, FOREVER))]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 Token = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]  # or its id
@@ -62,8 +91,8 @@ class YarnConfig(Section):
     original_length: Count = 4096
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
-    mscale: NonNegative = 1.0
-    mscale_all_dim: NonNegative = 1.0
+    mscale: Factor = 1.0
+    mscale_all_dim: Factor = 1.0
 
 
 class Llama3RopeConfig(Section):
@@ -90,25 +119,25 @@ class RopeConfig(Section):
 
 
 class MlaConfig(Section):
-    q_rank: Count = 64
-    kv_rank: Count = 32
-    rope_dim: Count = 16
-    value_dim: Count = 32
+    q_rank: Width = 64
+    kv_rank: Width = 32
+    rope_dim: Width = 16
+    value_dim: Width = 32
 
 
 class MoeConfig(Section):
-    experts: Count = 8
-    top_k: Count = 2
-    width: Count = 64
-    shared_experts: CountOrZero = 1
+    experts: Parts = 8
+    top_k: Parts = 2
+    width: Width = 64
+    shared_experts: Annotated[CountOrZero, Field(le=2**16)] = 1
     dense_layers: CountOrZero = 1
-    groups: Count = 1
-    top_groups: Count = 1
+    groups: Parts = 1
+    top_groups: Parts = 1
     scoring: Literal["sigmoid", "softmax"] = "sigmoid"
     normalize_gates: bool = True
-    routed_scale: Positive = 1.0
-    bias_rate: NonNegative = 1e-3
-    balance_weight: NonNegative = 1e-4
+    routed_scale: Scale = 1.0
+    bias_rate: Factor = 1e-3
+    balance_weight: Factor = 1e-4
 
     @model_validator(mode="after")
     def _check_routing(self) -> Self:
@@ -122,17 +151,17 @@ class MoeConfig(Section):
 class ModelConfig(Section):
     name: Text = "custom"
     init_from: Text | None = None
-    vocab_size: Count | None = None
-    layers: Count = 4
-    width: Count = 128
-    mlp_width: Count = 384
-    heads: Count = 4
-    kv_heads: Count | None = None
-    head_dim: Count | None = None
+    vocab_size: Tokens | None = None
+    layers: Layers = 4
+    width: Width = 128
+    mlp_width: Width = 384
+    heads: Parts = 4
+    kv_heads: Parts | None = None
+    head_dim: Width | None = None
     qk_norm: bool = False
     max_length: Count | None = None
-    norm_eps: Positive = 1e-6
-    init_std: Positive = 0.02
+    norm_eps: Scale = 1e-6
+    init_std: Scale = 0.02
     tie_embeddings: bool = False
     rope: RopeConfig = Field(default_factory=RopeConfig)
     mla: MlaConfig | None = None
@@ -188,8 +217,9 @@ class ModelConfig(Section):
 
 class RunConfig(Section):
     dir: Text | None = None
+    parent: Text | None = None
     seed: CountOrZero = 0
-    timeout: Positive = 600.0
+    timeout: Seconds = 600.0
     compile_cache: Text | None = "auto"
     profile_at: Count | None = None
     profile_steps: Count = 3
@@ -199,9 +229,9 @@ class RunConfig(Section):
 class TrainConfig(Section):
     steps: Count | None = None
     tokens: Annotated[LargeCount, Field(gt=0)] | None = None
-    batch_size: Count | None = None
-    seq_len: Count = 128
-    grad_accum: Count = 1
+    batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
+    seq_len: Tokens = 128
+    grad_accum: Parts = 1
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     remat: Literal["none", "minimal", "full"] = "minimal"
     scan_layers: bool = True
@@ -223,6 +253,15 @@ class TrainConfig(Section):
     def itemsize(self) -> int:
         """The bytes of a number in the compute precision."""
         return 2 if self.dtype == "bfloat16" else 4
+
+    @model_validator(mode="after")
+    def _check_step_tokens(self) -> Self:
+        _require(
+            (self.batch_size or 1) * self.seq_len <= MAX_STEP_TOKENS,
+            f"batch_size ({self.batch_size}) times seq_len ({self.seq_len}) must be at most "
+            f"{MAX_STEP_TOKENS:,} tokens a step, so lower one of them",
+        )
+        return self
 
 
 class OptimizerConfig(Section):
@@ -284,8 +323,8 @@ class DataConfig(Section):
 
 
 class PipelineConfig(Section):
-    microbatches: Count | None = None
-    repeats: Count | None = None
+    microbatches: Parts | None = None
+    repeats: Layers | None = None
 
 
 class CheckpointConfig(Section):
@@ -309,3 +348,12 @@ class Config(Section):
     parallelism: dict[str, Integer] = Field(default_factory=dict)
     dcn_parallelism: dict[str, Count] = Field(default_factory=dict)
     pipeline: PipelineConfig = Field(default_factory=PipelineConfig)
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        sizes = [*self.parallelism.values(), *self.dcn_parallelism.values()]
+        _require(
+            math.prod(size for size in sizes if size > 0) <= MAX_DEVICES,
+            f"The sizes in parallelism and dcn_parallelism must multiply to at most {MAX_DEVICES:,} devices",
+        )
+        return self
