@@ -1,65 +1,44 @@
-"""Saves and restores the training state and the data position, through Orbax."""
+"""Saves and restores the training state and the data position, and decides which checkpoints stay."""
 
-import functools
-import json
-import logging
 import re
-import sys
-import time
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
-import orbax.checkpoint as ocp
-from etils import epath
-from jax import Array, lax
+from jax import Array
 
-from llmtrain.presets.errors import UserError
-from llmtrain.trainer.hosts import FOREVER_MS, Hosts
+from llmtrain.presets.errors import StoreUnavailable, UserError
+from llmtrain.presets.retry import may_pass, retried
+from llmtrain.presets.schema import CheckpointConfig
+from llmtrain.trainer import checkpoint_folders as folders
+from llmtrain.trainer.background import Background
+from llmtrain.trainer.checkpoint_format import (
+    StoredCheckpoint,
+    checksums,
+    copy_to_host,
+    read_arrays,
+    write_index,
+    write_parts,
+)
+from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import TrainState
 
-POSITION = "data"  # its name among the checksums
 # TensorStore raises ValueError for everything. Error number 2 is a missing file.
 STORE_FAILED = re.compile(
     r"^(ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED|UNAVAILABLE)"
     r"|OS error (?!2\b)|os_error_code='(?!2')"
 )
+NO_ROOM = re.compile("No space left|quota exceeded", re.IGNORECASE)
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
     """The stored form. Names such as "optimizer.adam.mu.embedding" keep it apart from any library's classes."""
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-@jax.jit
-def _sum_words(arrays: dict[str, Array]) -> dict[str, Array]:
-    """The same on any mesh, since integers add in any order. Orbax does not notice changed bytes itself."""
-    words = {name: lax.bitcast_convert_type(array, jnp.uint32) for name, array in arrays.items()}
-    return {name: (each ^ (each >> 15)).sum() for name, each in words.items()}
-
-
-def checksums(arrays: dict[str, Array]) -> dict[str, int]:
-    return {name: int(total) for name, total in jax.device_get(_sum_words(arrays)).items()}
-
-
-@functools.cache
-def _report_failures_once() -> None:
-    """A failed save or restore raises once, but also logs a traceback for every array that was still in flight."""
-    for library in ("absl", "asyncio"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)
-    show = sys.unraisablehook
-
-    def show_others(event: Any) -> None:
-        if not any(echo in str(event.exc_value) for echo in ("Event loop is closed", "TensorStore")):
-            show(event)
-
-    sys.unraisablehook = show_others
 
 
 class Restored(NamedTuple):
@@ -70,150 +49,232 @@ class Restored(NamedTuple):
 
 def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored | None:
     """The newest sound checkpoint, laid out like `abstract`. Newer ones are set aside, once it has been read."""
-    wanted, faults = by_name(abstract), {}
-    for step in reversed(hosts.from_first(folder.saved_steps())):
-        path = folder.checkpoints / str(step)
+    faults = {}
+    for step in reversed(hosts.from_first(retried(folder.saved_steps) if hosts.is_first else None)):
         try:
-            arrays, position = _read(path, wanted, hosts, whole=True)
+            restored = _read_whole(folder, step, abstract, hosts)
         except _Damaged as error:
-            faults[path] = str(error)
+            faults[step] = f"The checkpoint {folder.checkpoints / str(step)} cannot be restored: {error}."
             continue
-        notes = []
-        for damaged, fault in faults.items():
-            aside = f"{damaged.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
-            notes.append(f"The checkpoint {damaged} cannot be restored: {fault}. It is kept as {aside}.")
-            if hosts.is_first:
-                damaged.rename(damaged.parent / aside)
-        hosts.gather()
-        return Restored(
-            jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in wanted]), position, notes
-        )
-    for path, fault in faults.items():
+        notes = [
+            f"{fault} It is kept as {retried(partial(folders.set_aside, folder, damaged, 'damaged'))}."
+            for damaged, fault in faults.items()
+            if hosts.is_first
+        ]
+        return restored._replace(notes=hosts.from_first(notes))
+    if faults:
         raise UserError(
-            f"The checkpoint {path} cannot be restored: {fault}. There is no older one that can. "
+            f"{faults[max(faults)]} There is no older one that can. "
             f"Mend it, or move {folder.checkpoints} away to start again from step 0."
         )
     return None
 
 
-def read_weights(folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: int) -> dict[str, Array]:
+def read_state(folder: RunFolder, step: int, abstract: TrainState, hosts: Hosts) -> Restored:
+    """One checkpoint whole. Its folder is only read, and a job may be training there meanwhile."""
+    try:
+        return _read_whole(folder, step, abstract, hosts)
+    except _Damaged as error:
+        raise unreadable(folder, step, error) from None
+
+
+def read_weights(
+    folder: RunFolder, wanted: dict[str, jax.ShapeDtypeStruct], step: int, hosts: Hosts | None = None
+) -> dict[str, Array]:
     """The `wanted` arrays of a checkpoint. A job may be training there meanwhile."""
     try:
-        return _read(folder.checkpoints / str(step), wanted, Hosts(), whole=False)[0]
+        return _read(folder, step, wanted, hosts or Hosts(), whole=False)[0]
     except _Damaged as error:
         raise unreadable(folder, step, error) from None
 
 
 def unreadable(folder: RunFolder, step: int, error: Exception) -> UserError:
     path = folder.checkpoints / str(step)
+    if not isinstance(error, _Damaged) and not _is_damage(error):
+        return _read_failure(folder, step, reason(error), may_pass(error))
     if step not in folder.saved_steps():
         return UserError(f"A job has removed {path} meanwhile. Try again, or raise its checkpoint.keep.")
     return UserError(f"The checkpoint {path} cannot be read: {reason(error)}. Move it away to use the one before.")
+
+
+def _read_failure(folder: RunFolder, step: int, why: str, passing: bool) -> UserError:
+    return (StoreUnavailable if passing else UserError)(
+        f"The checkpoint {folder.checkpoints / str(step)} could not be read: {why}. Nothing was changed, so run the "
+        "command again. If it stays unreadable, move it away to use the one before."
+    )
 
 
 class _Damaged(Exception):
     """Raised on all hosts alike."""
 
 
-def _is_damage(error: BaseException) -> bool:
+class _Fault(NamedTuple):
+    why: str
+    is_damage: bool
+    may_pass: bool
+
+
+def _is_damage(error: Exception) -> bool:
     """Whether it is about the contents. A store that fails to answer says nothing of them."""
-    cause = _root_cause(error)
-    about_contents = isinstance(cause, FileNotFoundError | ValueError | LookupError | TypeError)
-    return about_contents and not STORE_FAILED.search(str(cause))
+    about_contents = isinstance(error, FileNotFoundError | ValueError)
+    return about_contents and not STORE_FAILED.search(str(error)) and not may_pass(error)
 
 
-def _read(path: Path, wanted: dict[str, Any], hosts: Hosts, whole: bool) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The arrays and the data position. With `whole`, an array that is not wanted is an error too."""
-    _report_failures_once()
-    handler, state, fault = ocp.PyTreeCheckpointHandler(), epath.Path(path / "state"), None
+def _read_whole(folder: RunFolder, step: int, abstract: TrainState, hosts: Hosts) -> Restored:
+    wanted = by_name(abstract)
+    arrays, position = _read(folder, step, wanted, hosts, whole=True)
+    return Restored(jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in wanted]), position, [])
+
+
+def _read(
+    folder: RunFolder, step: int, wanted: dict[str, Any], hosts: Hosts, whole: bool
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays. With `whole`, the data position too, and an array that is not wanted is an error."""
+    fault = None
     try:
-        sums, position = (json.loads((path / item / "metadata").read_bytes()) for item in ("checksums", "data"))
-        stored = handler.metadata(state).tree
-        for name in sorted(wanted.keys() | (stored.keys() if whole else ())):
+        checkpoint = retried(partial(StoredCheckpoint, folder.checkpoints / str(step)))
+        position = retried(checkpoint.position) if whole else {}
+        stored = retried(partial(checkpoint.open, [name for name in checkpoint.names if whole or name in wanted]))
+        for name in sorted(wanted.keys() | stored.keys()):
             was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
             if was != now:
                 raise ValueError(f"{name} is {was} there and {now} in this model")
-        placed = {name: ocp.ArrayRestoreArgs(sharding=like.sharding) for name, like in wanted.items()}
-        arrays = handler.restore(state, args=ocp.args.PyTreeRestore(wanted, restore_args=placed, partial_restore=True))
-    except (MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-        fault = reason(error), _is_damage(error)
-    if faults := hosts.gather(fault):
-        if failures := [why for why, is_damage in faults.values() if not is_damage]:
-            raise UserError(
-                f"The checkpoint {path} could not be read: {failures[0]}. Nothing was changed, so run the command "
-                "again. If it stays unreadable, move it away to use the one before."
-            )
-        raise _Damaged(faults[min(faults)][0])
+        arrays = read_arrays(stored, wanted)
+    except (OSError, ValueError) as error:
+        fault = _Fault(reason(error), _is_damage(error), may_pass(error))
+    if faults := [_Fault(*each) for each in hosts.gather(fault).values()]:
+        if failure := next((each for each in faults if not each.is_damage), None):
+            raise _read_failure(folder, step, failure.why, failure.may_pass)
+        raise _Damaged(faults[0].why)
     for name, total in checksums(arrays).items():
-        if total != sums.get(name):
+        if total != checkpoint.checksums[name]:
             raise _Damaged(f"{name} is damaged, as its checksum has changed")
-    if whole and sums.get(POSITION, _position_sum(position)) != _position_sum(position):
-        raise _Damaged("the data position is damaged, as its checksum has changed")
     return arrays, position
 
 
-def _position_sum(position: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(position, sort_keys=True).encode())
-
-
 class Checkpoints:
-    """Writes them. Every host must make the same calls."""
+    """Writes and prunes them in the background. Every host must make the same calls.
 
-    def __init__(self, folder: RunFolder, keep: int) -> None:
-        self.folder = folder
-        _report_failures_once()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep,
-            cleanup_tmp_directories=True,
-            async_options=ocp.AsyncOptions(FOREVER_MS // 1000, post_finalization_callback=folder.make_durable),
-        )
-        # Compression would save a fourteenth of the bytes, for more CPU time than all the rest of a save.
-        handlers = {"state": ocp.PyTreeCheckpointHandler(use_compression=False)}
-        handlers |= {name: ocp.JsonCheckpointHandler() for name in ("data", "checksums")}
-        with self._writing():
-            self.manager = ocp.CheckpointManager(folder.checkpoints, options=options, item_handlers=handlers)
+    Each host writes its own part. The first, which holds the folder, then shows that the whole opens and commits it.
+    """
+
+    def __init__(self, folder: RunFolder, config: CheckpointConfig, hosts: Hosts) -> None:
+        self.folder, self.config, self.hosts = folder, config, hosts
+        self._unaccepted: list[int] = []
+        self._may_prune = True
+        self._opens: int | None = None  # the newest step that is known to
+        if hosts.is_first:  # now, since the room may be needed before the first save
+            self._attempt(partial(folders.clear_drafts, folder))
+        self._background = Background(hosts)
+        self._written = 0  # the ticket of this host's last write
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.wait()
+        finally:
+            self._background.close(finish=self.hosts.count == 1)
 
     def save(self, step: int, state: TrainState, position: dict[str, Any]) -> None:
-        """Returns once the state is copied. It is written in the background, and appears whole or not at all."""
+        """Returns once the state is copied. The checkpoint appears later, whole and known to open, or not at all."""
+        background, draft = self._background, folders.draft_path(self.folder, step)
+        background.wait(self._written)  # a host has room for one copy
         arrays = by_name(state)
-        items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(arrays),
-            data=ocp.args.JsonSave(position),
-            checksums=ocp.args.JsonSave(checksums(arrays) | {POSITION: _position_sum(position)}),
-        )
-        with self._writing():
-            self.manager.save(step, args=items, force=True)
+        sums, parts = checksums(arrays), copy_to_host(arrays)
+        self._unaccepted.append(step)
+        self._may_prune = True
+
+        self._on_first(partial(self._check_is_new, step))
+        background.meet()  # so no host writes before the first has pruned
+        self._written = background.alone(partial(self._attempt, partial(write_parts, draft, self.hosts.index, parts)))
+        background.meet(on_error=partial(folders.clear_drafts, self.folder))
+        self._on_first(partial(write_index, draft, self.hosts.count, sums, position))
+        self._on_first(partial(self._check_opens, step, draft))
+        self._on_first(self.folder.make_durable)
+        self._on_first(partial(folders.commit, self.folder, step))
+        background.meet(on_error=partial(folders.clear_drafts, self.folder))
+
+    def accept(self) -> None:
+        """Takes the newest checkpoint for sound. Older ones are pruned once it is also known to open."""
+        if self._may_prune:
+            self._on_first(self._prune)
+        self._unaccepted, self._may_prune = [], False
+
+    def reject(self) -> int | None:
+        """Sets aside what was saved since the last `accept`, and returns the newest step that is left."""
+        for step in reversed(self._unaccepted):
+            self._on_first(partial(folders.set_aside, self.folder, step, "diverged"))
+        self._unaccepted, self._may_prune = [], False
+        self.wait()
+        steps = self.hosts.from_first(self._attempt(self.folder.saved_steps) if self.hosts.is_first else None)
+        return max(steps, default=None)
 
     def check(self) -> None:
-        """Raises if the save in the background has failed."""
-        with self._writing():
-            self.manager.check_for_errors()
+        """Raises if the work in the background has failed."""
+        self._background.wait(0)
 
-    def close(self) -> None:
-        with self._writing():
-            self.manager.close()
+    def wait(self) -> None:
+        """Returns once all hosts have done their work in the background, and raises if it failed on any."""
+        self._background.wait(self._background.meet())
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _on_first(self, work: Callable[[], object]) -> None:
+        if self.hosts.is_first:
+            self._background.alone(partial(self._attempt, work))
+
+    def _check_is_new(self, step: int) -> None:
+        if step in self.folder.saved_steps():  # in a bucket it would be written over
+            raise UserError(f"{self.folder.checkpoints / str(step)} exists already. Move it away, and run again.")
+
+    def _check_opens(self, step: int, path: Path) -> None:
         try:
-            yield
-        except (MemoryError, jax.errors.JaxRuntimeError):
-            raise
-        except Exception as error:
+            StoredCheckpoint(path).check_complete()
+        except (OSError, ValueError) as error:
+            if not _is_damage(error):
+                raise
             raise UserError(
-                f"A checkpoint could not be written to {self.folder.checkpoints}: {reason(error)}. "
-                "The older ones are whole. Free some space, or mend the disk, and run the command again."
+                f"The checkpoint of step {step} in {self.folder.checkpoints} does not open: {reason(error)}. "
+                "The older ones are kept. Check that all hosts share this folder, and run the command again."
             ) from None
+        self._opens = step
 
+    def _prune(self) -> None:
+        steps, every = self.folder.saved_steps(), self.config.keep_every
+        surplus = [step for step in steps if not every or step % every][: -self.config.keep]
+        if not surplus:
+            return
+        if self._opens != steps[-1]:
+            self._check_opens(steps[-1], self.folder.checkpoints / str(steps[-1]))
+        self.folder.make_durable()  # which raises if another job has the folder
+        for step in surplus:
+            folders.remove(self.folder, step)
 
-def _root_cause(error: BaseException) -> BaseException:
-    return _root_cause(error.__cause__) if error.__cause__ else error
+    def _attempt(self, work: Callable[[], Any]) -> Any:
+        try:
+            return retried(work)
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # each layer of a bucket's client has its own kinds
+            raise self._write_failure(error) from None
+
+    def _write_failure(self, error: Exception) -> UserError:
+        failed = f"A checkpoint could not be written to {self.folder.checkpoints}: {reason(error)}."
+        if may_pass(error):
+            return StoreUnavailable(f"{failed} The older ones are whole. Run the command again once the store answers.")
+        advice = "Mend that"
+        if NO_ROOM.search(str(error)):
+            advice = "Free some space or lower checkpoint.keep"
+            with suppress(OSError):
+                if aside := folders.names_set_aside(self.folder):
+                    advice += (
+                        f", or delete what is set aside there ({', '.join(aside[:3])}{', ...' * (len(aside) > 3)})"
+                    )
+        return UserError(f"{failed} The older ones are whole. {advice}, and run the command again.")
 
 
 def reason(error: BaseException) -> str:
-    error = _root_cause(error)
     # TensorStore's messages are a chain of quoted paths, then the cause, then its own source locations.
     words = re.sub(r'"[^"]*/[^"]*"|\[(source|tensorstore).*', "", str(error), flags=re.DOTALL).split()
     return " ".join(words)[:300].rstrip(".") or type(error).__name__

@@ -1,15 +1,16 @@
-"""Reads a checkpoint's weight a few layers or experts at a time. Orbax can only restore an array whole."""
+"""Reads a checkpoint's weight a few layers or experts at a time."""
 
-import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
-import tensorstore
 
-from llmtrain.trainer.checkpoints import checksums, unreadable
+from llmtrain.presets.retry import retried
+from llmtrain.trainer.checkpoint_format import StoredCheckpoint, checksums
+from llmtrain.trainer.checkpoints import unreadable
 from llmtrain.trainer.run_folder import RunFolder
 
 
@@ -19,10 +20,10 @@ def read_blocks(
     """Each block with its start in the `leading` dimensions, which alone are cut. Damage shows after the last."""
     path, total = folder.checkpoints / str(step), 0
     try:
-        expected = json.loads((path / "checksums" / "metadata").read_bytes()).get(name)
-        base = f"{path}/state/" if folder.in_bucket else {"driver": "file", "path": f"{path}/state/"}
-        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-        stored = tensorstore.open(spec, read=True, shape=shape).result()
+        checkpoint = retried(partial(StoredCheckpoint, path))
+        stored = retried(partial(checkpoint.open, [name]))[name]
+        if stored.shape != tuple(shape):
+            raise ValueError(f"{name} is {stored.shape} there and {shape} in this model")
         # A stored chunk is read whole, so a block is smaller than one only where it has to be.
         chunk: Any = stored.chunk_layout.read_chunk.shape
         size = [*chunk[:leading], *shape[leading:]]
@@ -30,11 +31,15 @@ def read_blocks(
             size[axis] = max(1, min(size[axis], most_bytes // (4 * math.prod(size[axis + 1 :]))))
         for start in product(*(range(0, shape[axis], size[axis]) for axis in range(leading))):
             index = tuple(slice(at, min(at + size[axis], shape[axis])) for axis, at in enumerate(start))
-            block: Any = stored[index].read().result()
+            block: Any = retried(partial(_read, stored[index]))
             total += checksums({name: block})[name]
             yield start, block
             del block
-        if total % 2**32 != expected:
+        if total % 2**32 != checkpoint.checksums.get(name):
             raise ValueError(f"{name} is damaged, as its checksum has changed")
     except (OSError, ValueError) as error:
         raise unreadable(folder, step, error) from None
+
+
+def _read(view: Any) -> np.ndarray:
+    return view.read().result()

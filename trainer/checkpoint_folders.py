@@ -1,0 +1,95 @@
+"""Commits, removes and sets aside a checkpoint's folder, so that no crash leaves part of one looking whole.
+
+On a disk a rename decides whether a checkpoint counts. A bucket cannot rename, so there its mark does.
+Only the host that holds the run's folder calls these.
+"""
+
+import os
+import re
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tensorstore as ts
+
+from llmtrain.trainer.checkpoint_format import WHOLE_MARK, files_in
+from llmtrain.trainer.run_folder import RunFolder
+
+DRAFT = ".orbax-checkpoint-tmp"  # so Orbax's readers pass over it too
+
+
+def draft_path(folder: RunFolder, step: int) -> Path:
+    return folder.checkpoints / (str(step) if folder.in_bucket else f"{step}{DRAFT}")
+
+
+def commit(folder: RunFolder, step: int) -> None:
+    draft = draft_path(folder, step)
+    files_in(draft).write(WHOLE_MARK, b"{}").result()
+    if not folder.in_bucket:
+        _rename(draft, str(step))
+
+
+def remove(folder: RunFolder, step: int) -> None:
+    path = folder.checkpoints / str(step)
+    if folder.in_bucket:
+        files_in(path).write(WHOLE_MARK, None).result()
+    elif path.exists():
+        _rename(path, draft_path(folder, step).name)
+    _delete(folder, draft_path(folder, step))
+
+
+def clear_drafts(folder: RunFolder) -> None:
+    """Deletes what a save or a removal left unfinished."""
+    whole = {str(step) for step in folder.saved_steps()}
+    for name in _names(folder):
+        if re.fullmatch(rf"[0-9]+({re.escape(DRAFT)}.*)?", name) and name not in whole:
+            _delete(folder, folder.checkpoints / name)
+
+
+def set_aside(folder: RunFolder, step: int, why: str) -> str:
+    """Returns the new name."""
+    path, stem = folder.checkpoints / str(step), f"{step}.{why}-{time.strftime('%Y%m%d-%H%M%S')}"
+    namesakes = sum(name.startswith(stem) for name in _names(folder))
+    aside = f"{stem}-{namesakes + 1}" if namesakes else stem
+    if not folder.in_bucket:
+        _rename(path, aside)
+        return aside
+    import fsspec
+
+    bucket = fsspec.filesystem("gcs")  # which copies inside the store. Its `rename` would take the path for a pattern.
+    keys = [key.decode() for key in files_in(path).list().result() if not key.endswith(b"/")]
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(lambda key: bucket.cp_file(f"{path}/{key}", f"{path.parent}/{aside}/{key}"), keys))
+    remove(folder, step)
+    return aside
+
+
+def names_set_aside(folder: RunFolder) -> list[str]:
+    return [name for name in _names(folder) if re.match(r"[0-9]+\.(damaged|diverged)-", name)]
+
+
+def _names(folder: RunFolder) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.checkpoints.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def _delete(folder: RunFolder, path: Path) -> None:
+    if folder.in_bucket:
+        files_in(path).delete_range(ts.KvStore.KeyRange()).result()
+    elif path.is_symlink():  # to a checkpoint that is someone else's to delete
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)
+
+
+def _rename(path: Path, name: str) -> None:
+    """It is on the disk before anything that relies on it."""
+    path.rename(path.with_name(name))
+    parent = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(parent)
+    finally:
+        os.close(parent)

@@ -1,0 +1,46 @@
+"""Sends libraries' warnings and errors to a run's log, where they do not break up the display."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the write that matters, and not with a traceback for each line."""
+
+
+@contextmanager
+def logged_to(path: Path) -> Iterator[None]:
+    """Appends what `logging` and `warnings` get, in place of printing it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    log = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    root = logging.getLogger()
+    loggers = [root, *(each for each in list(root.manager.loggerDict.values()) if isinstance(each, logging.Logger))]
+    printing = [(logger, handler) for logger in loggers for handler in logger.handlers if _prints(handler)]
+    # A library's own handler prints too, and its logger may pass nothing on to the root.
+    ends = {root} | {logger for logger, _ in printing if not logger.propagate}
+    for logger, handler in printing:
+        logger.removeHandler(handler)
+    for logger in ends:
+        logger.addHandler(log)
+    logging.captureWarnings(True)
+    try:
+        yield
+    finally:
+        logging.captureWarnings(False)
+        for logger in ends:
+            logger.removeHandler(log)
+        for logger, handler in printing:
+            logger.addHandler(handler)
+        with suppress(OSError):
+            log.close()
+
+
+def _prints(handler: logging.Handler) -> bool:
+    handler = getattr(handler, "python_handler", handler)  # absl wraps its own
+    stream = getattr(handler, "stream", None)
+    return stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
