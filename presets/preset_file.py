@@ -2,13 +2,16 @@
 
 import io
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from llmtrain.presets.errors import UserError, suggest
+from llmtrain.presets.interpolation import MAX_EXPANDED_CHARACTERS
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.validate import SettingError, validate
 
@@ -41,15 +44,30 @@ def load_rule_file(name: str) -> Settings:
 
 def parse_yaml(text: str, origin: str) -> Settings:
     try:
+        _check_aliases(text, origin)
         settings: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, OSError) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError) as error:
         raise UserError(f"{origin} is not a valid preset: {str(error).splitlines()[0]}.") from None
     if not isinstance(settings, dict):
         raise UserError(f"{origin} should hold keys and values, such as 'train: {{steps: 100}}'.")
     return settings
+
+
+def _check_aliases(text: str, origin: str) -> None:
+    """OmegaConf limits the number of values that aliases give, but not their length."""
+    nodes: list[Any] = [yaml.compose(text, yaml.SafeLoader)] if "*" in text else []
+    size = 0
+    while nodes and (node := nodes.pop()):
+        size += len(node.value)  # characters, items or pairs
+        if size > MAX_EXPANDED_CHARACTERS:
+            raise UserError(
+                f"The aliases in {origin} expand to over {MAX_EXPANDED_CHARACTERS:,} characters. Repeat fewer of them."
+            )
+        if isinstance(node, yaml.CollectionNode):
+            nodes += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
 
 
 def _load(name: str, kind: str) -> tuple[Settings, str]:

@@ -56,7 +56,7 @@ def _explain(fault: ErrorDetails) -> str:
         return f"{key} is a section, not a value. Set a key in it, such as {example}."
     reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
     if fault["type"] == "value_error" and isinstance(value, dict):
-        return f"In {key}, {reason}."
+        return f"In {key}, {reason}." if key else f"{reason}."
     if fault["type"] == "string_pattern_mismatch":
         return f"{value!r:.80} is not an axis name. Use letters, digits, _ and -, with commas between axes."
     if (section := key.partition(".")[0]) in FORMS and fault["type"] != "value_error":
