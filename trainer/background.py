@@ -74,7 +74,9 @@ class Background:
         hosts, client = self.hosts, self.hosts.client
         self._round += 1
         keys = f"{self._keys}{self._round}/"
-        fault = self.error and [f"{hosts.name([hosts.index])}: {self.error}", isinstance(self.error, StoreUnavailable)]
+        fault = None
+        if self.error:
+            fault = [f"{hosts.name([hosts.index])}: {self.error}", isinstance(self.error, StoreUnavailable)]
         if not hosts.is_first:
             client.key_value_set(f"{keys}{hosts.index}", json.dumps(fault))
             self._adopt(json.loads(client.blocking_key_value_get(f"{keys}all", FOREVER_MS)))

@@ -40,7 +40,9 @@ def remove(folder: RunFolder, step: int) -> None:
 
 
 def clear_drafts(folder: RunFolder) -> None:
-    """Deletes what a save or a removal left unfinished."""
+    """Makes ready for a save, by deleting what a save or a removal left unfinished."""
+    if not folder.in_bucket:
+        folder.checkpoints.mkdir(parents=True, exist_ok=True)
     whole = {str(step) for step in folder.saved_steps()}
     for name in _names(folder):
         if re.fullmatch(rf"[0-9]+({re.escape(DRAFT)}.*)?", name) and name not in whole:

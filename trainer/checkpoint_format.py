@@ -260,7 +260,8 @@ class StoredCheckpoint:
         self.position()
         found = Counter(_chunks(self._store).values())
         for name, array in self.open(self.names).items():
-            chunks = array.size // math.prod(array.chunk_layout.read_chunk.shape or ())
+            chunk: Any = array.chunk_layout.read_chunk.shape or ()
+            chunks = array.size // math.prod(chunk)
             if found[name] != chunks:
                 raise ValueError(f"{name} has {found[name]} of its {chunks} chunks")
 

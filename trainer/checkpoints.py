@@ -199,8 +199,8 @@ class Checkpoints:
 
     def accept(self) -> None:
         """Takes the newest checkpoint for sound. Older ones are pruned once it is also known to open."""
-        if self._may_prune:
-            self._on_first(self._prune)
+        if self._may_prune and self.hosts.is_first:
+            self._background.alone(self._prune)
         self._unaccepted, self._may_prune = [], False
 
     def reject(self) -> int | None:
@@ -241,15 +241,15 @@ class Checkpoints:
         self._opens = step
 
     def _prune(self) -> None:
-        steps, every = self.folder.saved_steps(), self.config.keep_every
+        steps, every = self._attempt(self.folder.saved_steps), self.config.keep_every
         surplus = [step for step in steps if not every or step % every][: -self.config.keep]
         if not surplus:
             return
         if self._opens != steps[-1]:
-            self._check_opens(steps[-1], self.folder.checkpoints / str(steps[-1]))
-        self.folder.make_durable()  # which raises if another job has the folder
+            self._attempt(partial(self._check_opens, steps[-1], self.folder.checkpoints / str(steps[-1])))
+        self._attempt(self.folder.make_durable)  # which raises if another job has the folder
         for step in surplus:
-            folders.remove(self.folder, step)
+            self._attempt(partial(folders.remove, self.folder, step))
 
     def _attempt(self, work: Callable[[], Any]) -> Any:
         try:
