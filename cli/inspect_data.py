@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any
 
@@ -20,7 +21,10 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.schema import SYNTHETIC
 from llmtrain.trainer.host_shares import batch_parts, host_lanes
+from llmtrain.trainer.hosts import Hosts as OneHost
+from llmtrain.trainer.lineage import past_of_parent
 from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.positions import first_progress
 
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[PATH] [KEY=VALUE]...", help="A file, folder or glob, then settings.")
@@ -84,9 +88,12 @@ def _with_path_as_override(arguments: list[str]) -> list[str]:
 def _print_batches(plan: Plan, wanted: int) -> None:
     from llmtrain.data.loader import training_batches
 
-    steps = min(wanted, plan.length.last_step)
-    with training_batches(plan.config, plan.corpus, plan.cuts, range(plan.config.train.rows)) as batches:
-        for step, batch in zip(range(1, steps + 1), batches, strict=False):
+    if plan.config.run.parent:  # its first batches, even if it has trained since
+        plan = replace(plan, past=past_of_parent(plan.config, plan.corpus))
+    first, rows = plan.past.step + 1 if plan.past.handover else 1, range(plan.config.train.rows)
+    with training_batches(plan.config, plan.corpus, plan.cuts, rows) as batches:
+        batches.set_state(first_progress(plan, rows, OneHost()).lanes)
+        for step, batch in zip(range(first, plan.length.last_step + 1)[:wanted], batches, strict=False):
             if not batch.real.any():
                 break
             fields = {name: getattr(batch, name).astype(int) for name in ("inputs", "targets", "positions", "scored")}

@@ -24,7 +24,7 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import fewest_devices
 from llmtrain.presets.paths import local_path
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.run_reference import find_checkpoint
 from llmtrain.trainer.saved_model import NO_TOKENIZER, SavedModel
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 MAX_TOKENS = 1 << 20
 
 Source = Annotated[
-    str, typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, or a Hugging Face model's name or folder.")
+    str,
+    typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, RUN@STEP, or a Hugging Face model's name or folder."),
 ]
 JobSize = Annotated[int | None, typer.Option(min=1, max=MAX_DEVICES, help="The job's size, with --coordinator.")]
 
@@ -157,15 +158,15 @@ def _generate(
 
 
 def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    run: Annotated[
+        str, typer.Argument(metavar="RUN[@STEP]", help="A run folder. Without a step, its newest checkpoint.")
+    ],
     to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
     dtype: Annotated[Precision, typer.Option(help="The precision to write.")] = Precision.float32,
 ) -> None:
-    """Write a run's newest checkpoint as a Hugging Face model, for transformers and vLLM."""
-    if not RunFolder(run).record.exists():
-        raise UserError(f"{run} has no run.json. Give the folder that train named as the run folder.")
-    saved, target = SavedModel.open(run, overrides=overrides or ()), local_path(to)
+    """Write a run's checkpoint as a Hugging Face model, for transformers and vLLM."""
+    saved, target = SavedModel.open(str(find_checkpoint(run)), overrides=overrides or ()), local_path(to)
     plan = saved.plan(devices=1)
 
     from llmtrain.trainer.devices import simulate_devices

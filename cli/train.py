@@ -5,30 +5,42 @@ import shlex
 import sys
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Annotated
+from itertools import count
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
-from llmtrain.cli.data_view import trained_line
 from llmtrain.cli.hosts import find_place, joined, launch
 from llmtrain.cli.options import MAX_DEVICES, Devices, DryRun, Overrides, Presets, print_config, show_plan
 from llmtrain.cli.output import make_console, say
 from llmtrain.cli.plan_view import print_job
-from llmtrain.presets.errors import UserError
+from llmtrain.cli.run_view import print_end, print_start
+from llmtrain.presets.errors import Diverged, UserError
 from llmtrain.presets.layout import DeviceCountError
 from llmtrain.trainer.agreement import check_same_job
 from llmtrain.trainer.cluster import Address
 from llmtrain.trainer.compile_cache import use_compile_cache
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.local_hosts import die_with_launcher, move_output_to
-from llmtrain.trainer.plan import Plan, resolve_config
+from llmtrain.trainer.plan import Plan, default_rate
 from llmtrain.trainer.record import check_resume
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.run_reference import Checkpoint
+from llmtrain.trainer.settings import resolve_config, resolve_run
 from llmtrain.trainer.watchdog import SLOW_WORK_TIMEOUTS
+
+if TYPE_CHECKING:
+    from llmtrain.trainer.loop import Run
 
 StopAt = Annotated[
     int | None, typer.Option(min=1, metavar="STEP", help="Save and exit after this step. The schedule stays the same.")
+]
+From = Annotated[
+    str | None,
+    typer.Option(
+        "--from", metavar="RUN[@STEP]", help="Begin a new phase from this run's weights, optimizer and data position."
+    ),
 ]
 HostCount = Annotated[
     int | None,
@@ -62,7 +74,10 @@ class Command:
         words = ["train", *(word for preset in self.presets for word in ("--preset", preset))]
         for option in ("devices", "hosts", "restarts"):
             words += [f"--{option}", str(value)] if (value := getattr(self, option)) else []
-        return words + self.overrides
+        for setting in self.overrides:
+            key, _, value = setting.partition("=")
+            words += ["--from", value] if key == "run.parent" else [setting]
+        return words
 
     def __str__(self) -> str:
         return shlex.join(["llmtrain", *self.words()])
@@ -71,6 +86,7 @@ class Command:
 def train(
     overrides: Overrides = None,
     presets: Presets = None,
+    parent: From = None,
     devices: Devices = None,
     hosts: HostCount = None,
     stop_at: StopAt = None,
@@ -85,8 +101,12 @@ def train(
         die_with_launcher()
     console = make_console()
     command = Command(presets or [], overrides or [], devices, hosts, restarts)
+    if parent is not None:
+        command = command.setting(f"run.parent={RunFolder(parent).path}")  # absolute, so never read as YAML
     place = find_place(hosts, coordinator, host_id)
-    config = resolve_config(command.presets, command.overrides)
+    run = resolve_run(command.presets, command.overrides)
+    if parent is not None:  # every host, and every relaunch, then takes the same step
+        command = command.setting(f"run.parent={run.parent}")
     if place and restarts and not launched:
         raise UserError(
             "--restarts relaunches local jobs only. In a cluster, have the scheduler run the command again."
@@ -94,17 +114,18 @@ def train(
     if place and not launched:
         command = replace(command, hosts=None)  # on its own, --hosts would start local processes
     if not place and not dry_run and ((hosts or 1) > 1 or restarts):
-        folder = RunFolder(config.run.dir) if config.run.dir else RunFolder.new(config.model.name)
+        config = resolve_config(command.presets, command.overrides)
+        folder = RunFolder(run.dir) if run.dir else RunFolder.new(config.model.name)
         _launch(console, command.setting(f"run.dir={folder.path}"), folder, stop_at)
 
-    with joined(place, config.run.timeout, simulate=bool(devices), launched=launched) as job:
-        job.patience = SLOW_WORK_TIMEOUTS * config.run.timeout
+    with joined(place, run.timeout, simulate=bool(devices), launched=launched) as job:
+        job.patience = SLOW_WORK_TIMEOUTS * run.timeout
         if place and hosts and hosts != job.count:
             raise UserError(f"The scheduler started {job.count} hosts, not {hosts}. Leave --hosts out.")
         console.quiet = not (job.is_first or launched)
         plan = _show_plan(console, command, job.count if place else hosts or 1, job)
         if not dry_run:
-            use_compile_cache(config.run.compile_cache)
+            use_compile_cache(run.compile_cache)
         check_same_job(plan, stop_at, job)
         code = _train(console, command, plan, job, stop_at, dry_run, launched)
     raise typer.Exit(code)
@@ -147,8 +168,11 @@ def _train(
     print_job(console, trainer)
     if dry_run:
         print_config(console, plan)
-        if config.run.dir:
-            check_resume(RunFolder(config.run.dir), plan.record())
+        changes = check_resume(
+            RunFolder(config.run.dir) if config.run.dir else RunFolder.new(config.model.name), plan.record()
+        )
+        for change in changes:
+            say(console, f"Would change {change}", "yellow")
         return 0
 
     from llmtrain.cli.progress import show_training, with_lines
@@ -161,24 +185,31 @@ def _train(
     with open_run(trainer, folder, hosts) as run:
         if launched:
             move_output_to(folder.local / "logs" / f"host-{hosts.index}.log", display=hosts.is_first)
-        say(console, f"Run folder: {folder.path}" + (f", resuming after step {run.step:,}" if run.step else ""))
-        for note in run.notes:
-            say(console, note, "yellow")
+        print_start(console, run)
         if not config.run.dir or (launched and not run.step):
             say(console, resume)
         if not plan.validation:
             say(console, "Set data.eval_path to get a validation loss.", "dim")
-        with closing(run.train(stop_at)) as steps:
-            total = plan.length.steps
-            shown = with_lines(make_console(stderr=True), steps, total) if launched and hosts.is_first else steps
-            show_training(console, shown, run.step, total)
+        try:
+            with closing(run.train(stop_at)) as steps:
+                total = plan.length.steps
+                shown = with_lines(make_console(stderr=True), steps, total) if launched and hosts.is_first else steps
+                show_training(console, shown, run.step, total)
+        except Diverged as error:
+            raise Diverged(f"{error}\n{_rollback(command, run)}") from None
+    print_end(console, run, resume)
+    return 128 + run.stop_signal if run.stop_signal and not run.is_finished else 0
 
-    saved = f"Checkpoint: {folder.checkpoints / str(run.step)}" if run.step else "There is no checkpoint."
-    epochs = config.data.epochs if run.data_ended else None
-    trained = f" {trained_line(plan.corpus, run.trained_tokens, epochs)}" if plan.corpus else ""
-    if not run.is_finished:
-        say(console, f"Stopped at step {run.step:,}.{trained} {saved}\n{resume}", "yellow")
-        return 128 + run.stop_signal if run.stop_signal else 0
-    reason = f", where data.epochs={epochs} ends" if epochs else ""
-    say(console, f"Finished at step {run.step:,}{reason}.{trained} {saved}", "green")
-    return 0
+
+def _rollback(command: Command, run: "Run") -> str:
+    path, step = run.folder.path, run.sound_step
+    rate = min((run.config.optimizer.learning_rate or 0) / 2, default_rate(run.config.model))
+    command = command.setting(f"optimizer.learning_rate={rate:.3g}")
+    if step is None and not run.first_step:
+        return f"There is no sound checkpoint. To start again at a lower rate:\n  {command.setting(f'run.dir={path}')}"
+    folders = (RunFolder(f"{path}-{number}") for number in count(2))
+    command = command.setting(f"run.dir={next(each for each in folders if not each.record.exists()).path}")
+    if step is None:
+        return f"No checkpoint of {path} is sound. Begin anew at a lower rate, with its settings and another run.dir."
+    command = command.setting(f"run.parent={Checkpoint(str(path), step)}")
+    return f"The last sound checkpoint is of step {step:,}. To go on from it at a lower rate:\n  {command}"

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from llmtrain.data.documents import Counts, total
@@ -17,6 +17,7 @@ from llmtrain.data.parts import Part
 from llmtrain.data.readers.base import Reader
 
 SLOW_START_TOKENS = 2_000_000_000  # about a minute on two cores
+END_OF_SOURCE = "the end of a source"
 
 
 class Read(NamedTuple):
@@ -141,7 +142,13 @@ class Source:
             size = f"{counts.rows} rows" if self.counted else f"{file.file.size} bytes, beyond data.count_limit"
             lines.append(f"{posixpath.basename(file.name)} ({size}, checksum {checksum:08x})")
         layout = zlib.crc32(repr(self.part_starts).encode())
-        return [*lines, f"the end of a source of {self.tokens} tokens in {len(self.parts)} parts, cut as {layout:08x}"]
+        return [*lines, f"{END_OF_SOURCE} of {self.tokens} tokens in {len(self.parts)} parts, cut as {layout:08x}"]
+
+
+def split_fingerprint(lines: list[str]) -> list[list[str]]:
+    """A corpus's fingerprint, as those of its sources."""
+    ends = [number + 1 for number, line in enumerate(lines) if line.startswith(END_OF_SOURCE)]
+    return [lines[start:stop] for start, stop in pairwise([0, *ends])]
 
 
 def counts_by_file(files: int, parts: list[Part]) -> list[Counts]:

@@ -31,6 +31,9 @@ class SourcePosition(NamedTuple):
     trained: int = 0  # the tokens taken since the run began
     ranges: Sequence[TokenRange] | None = None  # what this epoch takes in place of the lane's share
 
+    def epoch_ranges(self, cuts: Sequence[int], lane: int) -> Sequence[TokenRange]:
+        return [share_of(cuts, lane, self.epoch)] if self.ranges is None else self.ranges
+
 
 @dataclass(frozen=True)
 class Position:
@@ -100,7 +103,7 @@ class SourceLane:
         epoch = start.epoch
         while not self.epochs or epoch < self.epochs:
             is_first = epoch == start.epoch
-            ranges = start.ranges if is_first and start.ranges is not None else [share_of(self.cuts, self.lane, epoch)]
+            ranges = (start if is_first else SourcePosition(epoch)).epoch_ranges(self.cuts, self.lane)
             groups = order.groups(self.source, ranges, self.lanes, *self.seed, epoch)
             for number in range(start.group if is_first else 0, len(groups)):
                 files = [self.workers.submit(part.open) for part, _ in groups[number]]
@@ -120,10 +123,10 @@ class SourceLane:
             for number in range(resumed.window, len(windows)):
                 if number + max(PREFETCH_WINDOWS, len(windows) // 4) >= len(windows):
                     following = following or next(self._groups, None)
-                window = order.Window(windows[number], self.length, *seed, number)
+                pieces = [piece for span in windows[number] for piece in span.tokens.read(span.start, span.stop)]
+                window = order.Window(pieces, self.length, *seed, number)
                 if number == resumed.window:
-                    window.rows.take(resumed.row_tokens)
-                    window.packed.take(resumed.packed_tokens)
+                    window.skip(resumed.row_tokens, resumed.packed_tokens)
                 yield SourcePosition(group.epoch, group.number, number, ranges=ranges), window
             group = following or next(self._groups, None)
 

@@ -121,10 +121,10 @@ class Queue:
 class Window:
     """Whole rows, and the pieces that are packed into rows. Kept apart, a whole row is never split over two."""
 
-    def __init__(self, spans: Sequence[Span], length: int, *seed: int) -> None:
+    def __init__(self, pieces: Sequence[np.ndarray], length: int, *seed: int) -> None:
         self.length = length
         rows, packed = [], []
-        for piece in (piece for span in spans for piece in span.tokens.read(span.start, span.stop)):
+        for piece in pieces:
             count, rest = divmod(len(piece) - 1, length)
             if rest and count < LONG_ROWS:  # without a rest, it is a span of a long document, or a packed block
                 packed.append(piece)
@@ -137,6 +137,10 @@ class Window:
         if rows and sum(map(len, packed)) - len(packed) < length:
             packed.append(rows.pop())  # enough to finish a row that the window before has begun
         self.rows, self.packed = Queue(rows), Queue(packed)
+
+    def skip(self, row_tokens: int, packed_tokens: int) -> None:
+        self.rows.take(row_tokens)
+        self.packed.take(packed_tokens)
 
     def take(self, tokens: int) -> list[np.ndarray]:
         """That many tokens, or all that are left. Both queues are drawn on at the same pace."""

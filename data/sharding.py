@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -84,11 +85,15 @@ def joined(ranges: Iterable[TokenRange]) -> list[TokenRange]:
 def compute_file_sharding(sizes: Sequence[int], readers: int) -> list[list[FileRange]]:
     """Cuts files of these sizes, laid end to end, into contiguous shares that differ by at most one."""
     total = sum(sizes)
+    return cut_files(sizes, [total * reader // readers for reader in range(readers + 1)])
+
+
+def cut_files(sizes: Sequence[int], cuts: Sequence[int]) -> list[list[FileRange]]:
+    """What lies between each two `cuts` of files that are laid end to end."""
     shares = []
     file = start = 0
-    for reader in range(readers):
-        wanted = total * (reader + 1) // readers - total * reader // readers
-        share = []
+    for first, last in pairwise(cuts):
+        wanted, share = last - first, []
         while wanted:
             if taken := min(wanted, sizes[file] - start):
                 share.append(FileRange(file, start, start + taken))

@@ -92,8 +92,7 @@ class TokenFile:
         """The tokens from `start` to `stop`, as one piece for each document. A piece of n tokens has n + 1 ids."""
         if start >= stop:
             return []
-        first = int(self.starts.searchsorted(start, "right")) - 1
-        bounds = [start, *self.starts[first + 1 : self.starts.searchsorted(stop)].tolist(), stop]
+        first, bounds = self._documents_between(start, stop)
         size, count = self._dtype.itemsize, stop - start + len(bounds) - 1
         ids = np.frombuffer(os.pread(self._descriptor, count * size, (start + first) * size), self._dtype)
         return [
@@ -101,6 +100,15 @@ class TokenFile:
             for number, (begin, end) in enumerate(pairwise(bounds))
             if begin < end
         ]
+
+    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The start and the stop of each piece that `read` gives."""
+        return [(begin, end) for begin, end in pairwise(self._documents_between(start, stop)[1]) if begin < end]
+
+    def _documents_between(self, start: int, stop: int) -> tuple[int, list[int]]:
+        """The number of the first, and the tokens at which they meet, with both ends."""
+        first = int(self.starts.searchsorted(start, "right")) - 1
+        return first, [start, *self.starts[first + 1 : self.starts.searchsorted(stop)].tolist(), stop]
 
     def documents_at(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The start and the stop of the document that holds each token."""

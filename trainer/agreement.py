@@ -3,18 +3,22 @@
 import json
 import secrets
 import time
+import zlib
 from typing import Any
 
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import ModelFiles
 from llmtrain.presets.resolve import flatten
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.record import differences, versions
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.run_reference import find_run
 
 # Hosts may keep things in different places. The contents of the data and the tokenizer are compared instead.
-PLACES = {"run.dir", "run.compile_cache", "custom_mesh_and_rule", "model.init_from"}
+PLACES = {"run.dir", "run.compile_cache", "custom_mesh_and_rule", "model.init_from", "model.name", "run.parent"}
 PLACES |= {"data.cache_dir", "data.path", "data.eval_path", "data.tokenizer"}
+SAMPLES, SAMPLE_BYTES = 16, 4096  # from each file of weights
 SECONDS_TO_APPEAR = 60  # a network file system may take this long to show a new file
 
 
@@ -24,6 +28,7 @@ def check_same_job(plan: Plan, stop_at: int | None, hosts: Hosts) -> None:
     record, run_dir = plan.record(), plan.config.run.dir
     job: dict[str, Any] = {"finds a run in run.dir": bool(run_dir) and RunFolder(str(run_dir)).record.exists()}
     job |= dict([*flatten(record.identity), *flatten(versions(), "version of ")])
+    job |= {"model.init_from": _first_weights(plan), "first step": plan.past.step + 1}
     job |= {key: value for key, value in flatten(record.config) if key not in PLACES}
     job |= {"data.eval_path": plan.validation and plan.validation.fingerprint(), "mesh": plan.layout.mesh}
     job = json.loads(json.dumps(job | {"--stop-at": stop_at}))
@@ -33,6 +38,25 @@ def check_same_job(plan: Plan, stop_at: int | None, hosts: Hosts) -> None:
             f"{hosts.name(found)} would train a different job from host 0. Give every host the same command, data "
             "and versions, and a run.dir that all of them see:\n  " + "\n  ".join(found[min(found)])
         )
+
+
+def _first_weights(plan: Plan) -> str | None:
+    """A fingerprint of the files that a new run or phase reads its weights from."""
+    source = plan.config.run.parent or plan.config.model.init_from
+    if not source or (plan.past.step and not plan.past.handover):
+        return None
+    if run := find_run(source):
+        sums = run.folder.checkpoints / str(run.checkpoint().step) / "checksums" / "metadata"
+        return f"a checkpoint with the checksum {zlib.crc32(sums.read_bytes()):08x}"
+    if not (folder := ModelFiles(source).folder):
+        return source  # on the hub, with its commit
+    checksum = 0
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sample in range(SAMPLES):
+                file.seek(path.stat().st_size * sample // SAMPLES)
+                checksum = zlib.crc32(file.read(SAMPLE_BYTES), checksum)
+    return f"weights with the checksum {checksum:08x}"
 
 
 def check_folder_is_shared(folder: RunFolder, hosts: Hosts, timeout: float) -> None:

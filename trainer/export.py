@@ -1,4 +1,4 @@
-"""Writes a run's newest checkpoint as a Hugging Face model."""
+"""Writes a run's checkpoint as a Hugging Face model."""
 
 import json
 import secrets
@@ -18,7 +18,8 @@ from llmtrain.models.weights import named_variables
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import json_bytes
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.saved_model import SavedModel, stored_name
+from llmtrain.trainer.saved_model import SavedModel
+from llmtrain.trainer.saved_weights import stored_name
 from llmtrain.trainer.weight_blocks import read_blocks
 
 MEMORY_SHARE = 0.25  # of the free memory, for a block. Reading and summing it may each take a copy.

@@ -7,12 +7,13 @@ import jax
 from llmtrain.data.validation import Loss, all_batches
 from llmtrain.models.generation import Generator
 from llmtrain.trainer.saved_model import SavedModel
+from llmtrain.trainer.saved_weights import ReadWeights, weight_reader
 from llmtrain.trainer.step import Trainer
 
 
 def running_losses(saved: SavedModel, trainer: Trainer) -> Iterator[list[Loss]]:
     """The loss of each source of the plan's validation data, summed up to each batch."""
-    plan, read = trainer.plan, saved.weights(trainer.variables)
+    plan, read = trainer.plan, _reader(saved, trainer)
     assert plan.validation
     weights = read(trainer.stored_state.params | trainer.stored_state.router)
     params = {name: weights.pop(name) for name in trainer.params}
@@ -25,5 +26,9 @@ def running_losses(saved: SavedModel, trainer: Trainer) -> Iterator[list[Loss]]:
 
 
 def make_generator(saved: SavedModel, trainer: Trainer) -> Generator:
-    read = saved.weights(trainer.variables)
+    read = _reader(saved, trainer)
     return Generator(trainer.model, trainer.compute, lambda name, like: read({name: like})[name])
+
+
+def _reader(saved: SavedModel, trainer: Trainer) -> ReadWeights:
+    return weight_reader(saved.weights, saved.config.model, trainer.variables)

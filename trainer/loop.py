@@ -1,13 +1,12 @@
 """The training loop, with its validation, checkpoints and logging."""
 
-import math
 import signal
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -16,25 +15,34 @@ from llmtrain.data.lanes import Position
 from llmtrain.data.loader import Positions, training_batches
 from llmtrain.data.packing import Batch
 from llmtrain.data.validation import figures, sampled_batches
-from llmtrain.presets.errors import UserError
+from llmtrain.presets.errors import Diverged, UserError
 from llmtrain.trainer.agreement import check_folder_is_shared
-from llmtrain.trainer.checkpoints import Checkpoints, restore
+from llmtrain.trainer.checkpoints import Checkpoints
 from llmtrain.trainer.cost import flops_per_token, peak_flops
+from llmtrain.trainer.divergence import DivergenceCheck
 from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.metrics import Metrics, MetricsLog
-from llmtrain.trainer.migrations import FORMAT_VERSION, upgrade_position
+from llmtrain.trainer.library_log import logged_to
+from llmtrain.trainer.metrics import Metrics, MetricsLog, step_metrics
 from llmtrain.trainer.profiler import Profiler
-from llmtrain.trainer.record import check_resume, write_record
+from llmtrain.trainer.progress import Progress
+from llmtrain.trainer.record import Change, check_resume, read_record, write_record
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.saved_tokenizer import save_tokenizer
 from llmtrain.trainer.signals import on_stop_signals
+from llmtrain.trainer.start import Start, find_start
 from llmtrain.trainer.step import Trainer
 
-MAX_SKIPPED_IN_A_ROW = 10
+
+class _InFlight(NamedTuple):
+    """A step that the devices may still be working on."""
+
+    metrics: dict[str, Any]
+    batch: Batch
+    input_seconds: float
 
 
 class Run:
-    """A run that is open for training: new, or restored from its folder's newest checkpoint.
+    """A run that is open for training.
 
     Every host has one, and makes the same calls. The first host holds the folder and writes the logs.
     """
@@ -42,44 +50,35 @@ class Run:
     def __init__(self, trainer: Trainer, folder: RunFolder, hosts: Hosts, resources: ExitStack) -> None:
         plan = trainer.plan
         config = self.config = plan.config
-        self.trainer, self.hosts = trainer, hosts
+        self.trainer, self.folder, self.hosts = trainer, folder, hosts
         self.stop_signal: int | None = None  # as the hosts have agreed
         self._own_signal: int | None = None
         # Launchers pass on signals that their processes also get directly, so there a second one must do no harm.
         resources.enter_context(on_stop_signals(self._request_stop, once=hosts.client is None))
-        record = plan.record()
-        self.notes: list[str] = []
+        self.changes: list[str] = []  # from the record's settings, or the parent's
         if hosts.is_first:
             resources.enter_context(folder.locked())
-            self.notes += [f"Changed {change}" for change in check_resume(folder, record)]
-            if not folder.record.exists():
-                write_record(folder, record)  # marks the folder as a run before anything else is put in it
+            self.changes = check_resume(folder, plan.record())
+            if not folder.has_trained():
+                write_record(folder, plan.record())  # marks the folder as a run before anything else is put in it
+                save_tokenizer(plan, folder)
         check_folder_is_shared(folder, hosts, config.run.timeout)
+        resources.enter_context(logged_to(folder.local / "logs" / f"host-{hosts.index}.log"))
 
-        stored_state, _ = trainer.stored_state, trainer.abstract_state  # traced once, before two threads want them
+        _ = trainer.stored_state, trainer.abstract_state  # traced once, before two threads want them
         self._compiler = ThreadPoolExecutor(1)
         resources.callback(self._compiler.shutdown, wait=False)
-        has_steps_left = max(folder.saved_steps(), default=0) < plan.length.steps
-        self._compiling = self._compiler.submit(trainer.compile_step) if has_steps_left else None
+        self._compiling = self._compiler.submit(trainer.compile_step) if plan.past.step < plan.length.steps else None
 
         batches = training_batches(config, plan.corpus, plan.cuts, trainer.host_rows, trainer.place)
         self.batches = resources.enter_context(batches)
         self.validation = sampled_batches(plan.validation, config, trainer.host_rows) if plan.validation else []
-        self._saved_positions: Positions = {}  # of all lanes, at the newest checkpoint
-        if restored := restore(folder, stored_state, hosts):
-            self.state = trainer.from_stored(restored.state)
-            self._go_to(restored.position)
-            self.notes += restored.notes
-        else:
-            self.state = trainer.new_state()
-        self.step = int(jax.block_until_ready(self.state).step)
-        self.checkpoints = Checkpoints(folder, config.checkpoint.keep)
+        self._start(find_start(trainer, folder, hosts))
         self.log = None
-        if hosts.is_first:
-            write_record(folder, record)
-            save_tokenizer(plan, folder)
+        if hosts.is_first and not self.is_finished:
             self.log = resources.enter_context(closing(MetricsLog(folder, config, self.step)))
-        resources.callback(self.checkpoints.close)  # before the log's, which may wait for a network
+        # It closes before the log, which may wait for a network.
+        self.checkpoints = resources.enter_context(Checkpoints(folder, config.checkpoint, hosts))
         profiler = Profiler(
             folder.tensorboard, config.run.profile_at if hosts.is_first else None, config.run.profile_steps
         )
@@ -88,9 +87,24 @@ class Run:
         peak = peak_flops(trainer.device.device_kind) if config.train.dtype == "bfloat16" else None
         flops = flops_per_token(config.model, trainer.params, config.train.seq_len)
         self.peak_tokens_per_second = peak and peak * plan.layout.devices / flops
-        self.data_ended = False
         self._read_error: Exception | None = None
-        self._skipped_in_a_row = 0
+
+    def _start(self, start: Start) -> None:
+        plan, (state, progress, notes) = self.trainer.plan, start
+        self.state, self.notes = state, list(notes)
+        self.step = self.first_step = int(jax.block_until_ready(state).step)
+        if self.step != plan.past.step and plan.rates != plan.past.rates:
+            raise UserError(
+                "\n".join([*notes, f"The new schedule must begin at step {self.step}. Run the command again."])
+            )
+        self.batches.set_state(progress.lanes)
+        self._first_positions = progress.lanes
+        self._saved_positions = self._gather_positions(progress.lanes)
+        self.tokens_seen = progress.tokens_seen
+        self.divergence = DivergenceCheck(self.config.model.vocab_size or 0, progress.first_loss)
+        self.sound_step: int | None = None  # once the run has diverged, the checkpoint to go back to
+        self._sound_batch: Batch | None = None
+        self.data_ended = False
 
     def train(self, stop_at: int | None) -> Generator[Metrics, None, None]:
         """Yields each step's metrics. Closing it early, like any other orderly end, saves the last step."""
@@ -120,40 +134,75 @@ class Run:
         return [sum(lane.sources[source].trained for lane in lanes) for source in sources]
 
     def _steps(self, last_step: int) -> Iterator[Metrics]:
-        train = self.config.train
+        train, checkpoint = self.config.train, self.config.checkpoint
         if self._compiling:
             self._compiling.result()  # a signal that comes meanwhile then stops the run before its first step
         if (batch := self._next_batch()) is None:
             return
-        in_flight: Any = None
         train_step = (self._compiling or self._compiler.submit(self.trainer.compile_step)).result()
-        self._last_finish = time.perf_counter()
-        self.hosts.training = True
+        self._before_first_step()
+        in_flight: _InFlight | None = None
         while batch is not None:
             previous = in_flight
             self.profiler.before_step(self.step + 1, self.state)
             self.hosts.progress += 1
             with jax.profiler.StepTraceAnnotation("step", step_num=self.step + 1):
-                self.state, in_flight = train_step(self.state, batch)
-            in_flight["input_seconds"] = np.float64(self._input_seconds)
+                self.state, on_device = train_step(self.state, batch)
+            in_flight = current = _InFlight(on_device, batch, self._input_seconds)
             self.step += 1
             position = self.batches.get_state()
             if previous:  # read one step late, so that the devices always have work queued
-                yield self._record(self._fetch(previous))
+                yield self._record(self._fetch(previous), previous.batch)
             self.checkpoints.check()
+            self.folder.check_held()
             batch = self._next_batch() if self.step < last_step else None
 
             validate = self.data_ended or self.step == train.steps or self.step % train.eval_every == 0
-            save = self.step % self.config.checkpoint.every == 0
-            if validate or save or batch is None:
-                metrics, in_flight = self._fetch(in_flight), None
+            periods = checkpoint.every, checkpoint.keep_every or checkpoint.every
+            save = batch is None or any(self.step % period == 0 for period in periods)
+            if validate or save:
+                metrics, in_flight = self._fetch(current), None
                 if validate and self.validation:
                     metrics |= self._validate()
-                self._record(metrics)  # before the save, so that a checkpoint never lacks its line
-                # While steps are being skipped, the older checkpoints may be the only good ones.
-                if batch is None or (save and not metrics["skipped"]):
+                self._record(metrics, current.batch)  # before the save, so that a checkpoint never lacks its line
+                if save:
                     self._save(position)
                 yield metrics
+        self._check_last_state(train_step, self._sound_batch or current.batch)
+
+    def _before_first_step(self) -> None:
+        """Only now do changed settings enter the record, so that it tells of nothing that was not trained."""
+        plan = self.trainer.plan
+        if self.hosts.is_first:
+            save_tokenizer(plan, self.folder)
+            earlier = read_record(self.folder)
+            changes = [
+                *(earlier.changes if earlier else ()),
+                *([Change(self.step, self.changes)] if self.changes else ()),
+            ]
+            write_record(self.folder, plan.record()._replace(changes=tuple(changes)))
+        if plan.past.handover:  # from here on, the phase does not need its parent
+            self._save(self._first_positions)
+            self.checkpoints.accept()
+        self._last_finish = time.perf_counter()
+        self.hosts.training = True
+
+    def _check_last_state(self, train_step: Any, batch: Batch) -> None:
+        """No step follows the last checkpoint to show that it is sound, so one more is taken and thrown away."""
+        self.hosts.progress += 1
+        _, on_device = train_step(self.state, batch)
+        del self.state  # the step has used up its arrays
+        if fault := self.divergence.fault(step_metrics(on_device, self.config.model)):
+            self._diverge(self.divergence.verdict(has_ended=True) or f"after its last update, {fault}")
+        self.checkpoints.accept()
+        if verdict := self.divergence.verdict(has_ended=True):
+            self._diverge(verdict)
+
+    def _diverge(self, verdict: str) -> NoReturn:
+        self.sound_step = self.checkpoints.reject()
+        if self.sound_step == self.first_step and not self.divergence.any_sound:  # the fault was in that checkpoint
+            self.sound_step = max((step for step in self.folder.saved_steps() if step < self.first_step), default=None)
+        raise Diverged(f"The run has diverged by step {self._recorded_step:,}: {verdict}.")
 
     def _request_stop(self, number: int) -> None:
         self._own_signal = self._own_signal or number
@@ -197,45 +246,35 @@ class Run:
             self.hosts.progress += 1
             self.hosts.training = True
 
-    def _go_to(self, stored: dict[str, Any]) -> None:
-        plan = self.trainer.plan
-        own = {
-            row: upgrade_position(stored, row, self.config, plan.corpus, plan.cuts, plan.version_1_files)
-            for row in self.trainer.host_rows
-        }
-        self.batches.set_state(own)
-        self._saved_positions = self._gather_positions(own)
-
     def _gather_positions(self, own: Positions) -> Positions:
         told = self.hosts.gather([(row, position.to_json()) for row, position in own.items()])
         return {row: Position.from_json(position) for each in told.values() for row, position in each}
 
     def _save(self, own: Positions) -> None:
         self._saved_positions = self._gather_positions(own)
-        lanes = {str(row): position.to_json() for row, position in self._saved_positions.items()}
-        stored = {"format_version": FORMAT_VERSION, "lanes": lanes}
-        self.checkpoints.save(self.step, self.trainer.to_stored(self.state), stored)
+        progress = Progress(self._saved_positions, self.tokens_seen, self.divergence.first_loss)
+        self.checkpoints.save(self.step, self.trainer.to_stored(self.state), progress.to_json())
 
-    def _fetch(self, on_device: dict[str, jax.Array]) -> Metrics:
-        metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
-        if not metrics["scored_tokens"]:
-            metrics["loss"] = math.nan  # a mean of nothing, which 0 would misreport
+    def _fetch(self, step: _InFlight) -> Metrics:
+        metrics = step_metrics(step.metrics, self.config.model)
+        self.tokens_seen += metrics["tokens"]
         now = time.perf_counter()
         seconds, self._last_finish = now - self._last_finish, now
-        metrics |= {"step_seconds": seconds, "tokens_per_second": metrics["tokens"] / seconds}
+        metrics |= {"tokens_seen": self.tokens_seen, "input_seconds": step.input_seconds, "step_seconds": seconds}
+        metrics["tokens_per_second"] = metrics["tokens"] / seconds
         if self.peak_tokens_per_second:
             metrics["mfu"] = metrics["tokens_per_second"] / self.peak_tokens_per_second
-        return {"step": metrics["step"], "loss": metrics["loss"]} | metrics
+        return metrics
 
-    def _record(self, metrics: Metrics) -> Metrics:
+    def _record(self, metrics: Metrics, batch: Batch) -> Metrics:
+        self._recorded_step = metrics["step"]
         if self.log:
             self.log.write(metrics)
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if metrics["skipped"] else 0
-        if self._skipped_in_a_row == MAX_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"The loss or gradient was not finite for {MAX_SKIPPED_IN_A_ROW} steps up to step {metrics['step']}; "
-                "none of them changed the weights. Lower optimizer.learning_rate, or check the data."
-            )
+        if self.divergence.add(metrics):
+            self.checkpoints.accept()
+            self._sound_batch = batch
+        if verdict := self.divergence.verdict():
+            self._diverge(verdict)
         return metrics
 
 

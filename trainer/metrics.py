@@ -7,11 +7,26 @@ import time
 from itertools import takewhile
 from typing import Any
 
-from llmtrain.presets.errors import UserError
-from llmtrain.presets.schema import Config
+from llmtrain.presets.errors import UserError, naming
+from llmtrain.presets.schema import Config, ModelConfig
 from llmtrain.trainer.run_folder import RunFolder
 
 Metrics = dict[str, Any]
+
+
+def step_metrics(on_device: dict[str, Any], model: ModelConfig) -> Metrics:
+    """Waits for what a training step returned, and makes plain numbers of it."""
+    import jax
+
+    arrays = jax.device_get(on_device)
+    by_layer = arrays.pop("by_layer", {})
+    metrics = {name: arrays[name].item() for name in ("step", "loss", *arrays)}
+    if not metrics["scored_tokens"]:
+        metrics["loss"] = math.nan  # a mean of nothing, which 0 would misreport
+    for name, values in by_layer.items():
+        numbered = enumerate(values.tolist(), model.first_layer("moe_layers"))
+        metrics |= {f"{name}/{layer}": round(value, 3) for layer, value in numbered}  # a line may hold hundreds
+    return metrics
 
 
 class MetricsLog:
@@ -20,21 +35,24 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, config: Config, resumed_step: int) -> None:
         from tensorboardX.event_file_writer import EventsWriter
 
+        self.folder = folder
         self.wandb = _start_wandb(folder, config) if config.run.wandb_project else None
         self.file = folder.metrics.open("a+b")
         self.file.seek(0)
         self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, self.file))))
         self.file.seek(0, 2)
         folder.tensorboard.mkdir(exist_ok=True)
-        # SummaryWriter's thread dies on a full disk, and training would then wait for it forever.
-        self.tensorboard = EventsWriter(str(folder.tensorboard / "events"))
+        with naming(folder.tensorboard):
+            # SummaryWriter's thread dies on a full disk, and training would then wait for it forever.
+            self.tensorboard = EventsWriter(str(folder.tensorboard / "events"))
         self._event(resumed_step + 1, file_version="brain.Event:2")
         self._event(resumed_step + 1, session_log={"status": "START"})  # TensorBoard drops the steps from here on
 
     def write(self, metrics: Metrics) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self.file.write(json.dumps(finite).encode() + b"\n")
-        self.file.flush()
+        with naming(self.folder.metrics):
+            self.file.write(json.dumps(finite).encode() + b"\n")
+            self.file.flush()
         known = {name: value for name, value in finite.items() if value is not None}
         scalars = [{"tag": name, "simple_value": float(value)} for name, value in known.items() if name != "step"]
         self._event(metrics["step"], summary={"value": scalars})
@@ -44,12 +62,15 @@ class MetricsLog:
     def _event(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        self.tensorboard.write_event(Event(wall_time=time.time(), step=step, **content))
-        self.tensorboard.flush()
+        with naming(self.folder.tensorboard):
+            self.tensorboard.write_event(Event(wall_time=time.time(), step=step, **content))
+            self.tensorboard.flush()
 
     def close(self) -> None:
-        self.file.close()
-        self.tensorboard.close()
+        with naming(self.folder.metrics):
+            self.file.close()
+        with naming(self.folder.tensorboard):
+            self.tensorboard.close()
         if self.wandb:
             self.wandb.finish()
 

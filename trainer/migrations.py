@@ -7,7 +7,7 @@ whose rows it shuffled. Such a run keeps its shares, and each lane finishes its 
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -20,6 +20,8 @@ from llmtrain.data.readers.base import Reader
 from llmtrain.data.sharding import Cuts, compute_file_sharding, joined, share_of, tokens_by_lane
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, Config
+from llmtrain.presets.validate import validate
+from llmtrain.trainer.rates import RateSchedule
 
 FORMAT_VERSION = 2
 
@@ -44,7 +46,14 @@ def upgrade_record(stored: dict[str, Any], has_trained: bool) -> dict[str, Any]:
     if stored["format_version"] == FORMAT_VERSION:
         return stored
     config, identity = stored["config"], stored["identity"]
-    upgraded = stored | {"given_steps": config["train"]["steps"], "cuts": None, "version_1_files": None}
+    rates = RateSchedule.of(validate({name: config[name] for name in ("train", "optimizer")}))
+    upgraded = stored | {
+        "given_steps": config["train"]["steps"],
+        "origin": {},
+        "rates": [rates._asdict()],
+        "changes": [],
+    }
+    upgraded |= dict.fromkeys(("cuts", "version_1_files", "devices"))
     if not has_trained:
         return upgraded
     data = config["data"] | VERSION_1_DATA
@@ -63,16 +72,18 @@ def upgrade_shares(
         return [], [SYNTHETIC]
     if not all(source.counted for source in corpus.sources):
         raise UserError("This run began in format 1, so all its data must be counted. Leave out data.count_limit.")
-    cuts = [
-        source.first_tokens([source.rows * lane // lanes for lane in range(lanes + 1)]) for source in corpus.sources
-    ]
-    return cuts, _fingerprint(corpus, files or [])
+    cuts = [equal_row_cuts(source, lanes) for source in corpus.sources]
+    return cuts, version_1_fingerprint(corpus.sources, files or [])
 
 
-def _fingerprint(corpus: Corpus, recorded: list[str]) -> list[str]:
+def equal_row_cuts(source: Source, lanes: int) -> list[int]:
+    return source.first_tokens([source.rows * lane // lanes for lane in range(lanes + 1)])
+
+
+def version_1_fingerprint(sources: Sequence[Source], recorded: list[str]) -> list[str]:
     """As version 1 would give it. The size of a block follows from the rest, and is copied."""
     lines, ends = [], filter(END_OF_SOURCE.fullmatch, recorded)
-    for source in corpus.sources:
+    for source in sources:
         for file, counts in zip(source.files, source.file_counts, strict=True):
             spans = f", in {len(points)} spans" if (points := _seek_points(file)) else ""
             lines.append(f"{posixpath.basename(file.name)} ({counts.rows} rows{spans}, checksum {_checksum(file):08x})")
@@ -89,11 +100,34 @@ def upgrade_position(
     numbers = stored[str(lane)]
     if corpus is None:
         return Position(rows=numbers[0])
-    rows_made, *numbers = numbers if len(corpus.sources) > 1 else [0, *numbers]
+    sources = [
+        upgrade_source_position(stored, lane, number, source, cuts[number], config, files)
+        for number, source in enumerate(corpus.sources)
+    ]
+    return Position(numbers[0] if len(sources) > 1 else 0, tuple(sources))
+
+
+def upgrade_source_position(
+    stored: dict[str, Any],
+    lane: int,
+    number: int,
+    source: Source,
+    cuts: list[int],
+    config: Config,
+    files: list[str] | None,
+) -> SourcePosition:
+    """One lane's, in the source that the checkpoint holds under `number`."""
+    if "format_version" in stored:
+        return SourcePosition(**stored["lanes"][str(lane)]["sources"][number])
+    numbers = stored[str(lane)]  # a mixture's begin with the rows made; then come four for each source
+    place = np.reshape(numbers[len(numbers) % 4 :], (-1, 4))[number].tolist()
     block_rows = [int(end[1]) for end in map(END_OF_SOURCE.fullmatch, files or ()) if end]
-    places = np.reshape(numbers, (-1, 4)).tolist()
-    sources = zip(corpus.sources, cuts, block_rows, places, strict=True)
-    return Position(rows_made, tuple(_source_position(config.run.seed, lane, *each) for each in sources))
+    return _source_position(config.run.seed, lane, source, cuts, block_rows[number], place)
+
+
+def upgrade_tokens_seen(stored: dict[str, Any], step: int, config: Config) -> int:
+    """Version 1 did not count them, so its batches are taken as full."""
+    return stored["tokens_seen"] if "format_version" in stored else step * config.train.rows * config.train.seq_len
 
 
 def _source_position(

@@ -1,5 +1,7 @@
 """AdamW or Muon, with clipping, and their learning-rate schedules."""
 
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,19 +11,52 @@ from jax import Array
 from llmtrain.models.compute import Compute
 from llmtrain.presets.schema import OptimizerConfig
 from llmtrain.trainer.muon import is_hidden_matrix, scale_by_muon
+from llmtrain.trainer.rates import RateSchedule
+
+LONGEST_CLIMB = 2000  # steps
+
+Rates = Callable[[Any], Array]  # from a step, counted from 1, to its rate
 
 
-def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
-    """The rate of `step`, counted from 1: the peak at the last warm-up step, the floor at the last step."""
-    assert config.learning_rate is not None and config.warmup_steps is not None, "the plan derives both"
-    peak, warmup = config.learning_rate, config.warmup_steps
-    decay = max(steps - warmup, 1)
-    if config.schedule == "cosine":
-        after_warmup = optax.cosine_decay_schedule(peak, decay, config.final_ratio)
+def learning_rate(schedules: Sequence[RateSchedule], step: Array) -> Array:
+    """Each schedule takes over from the rate that the one before it had reached."""
+    rates = _plain_rates(schedules[0])
+    rate = rates(step)
+    for before, schedule in pairwise(schedules):
+        # A lower peak is asked for to end a spike, so it holds at once.
+        lowered = schedule.peak / before.peak if schedule.peak < before.peak else 1
+        rates = _rates_from(lowered * rates(schedule.after_step), schedule)
+        rate = jnp.where(step > schedule.after_step, rates(step), rate)
+    return rate
+
+
+def _plain_rates(schedule: RateSchedule) -> Rates:
+    """The peak at the last warm-up step, and the floor at the last step."""
+    peak, warmup = schedule.peak, schedule.warmup_steps
+    decay = max(schedule.steps - warmup, 1)
+    if schedule.shape == "cosine":
+        after_warmup = optax.cosine_decay_schedule(peak, decay, schedule.final_ratio)
     else:
-        falling = min(round(steps * config.decay_share), decay)
-        after_warmup = optax.linear_schedule(peak, peak * config.final_ratio, falling, decay - falling)
-    return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), after_warmup], [warmup])(step)
+        falling = min(round(schedule.steps * schedule.decay_share), decay)
+        after_warmup = optax.linear_schedule(peak, peak * schedule.final_ratio, falling, decay - falling)
+    return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), after_warmup], [warmup])
+
+
+def _rates_from(reached: Array, schedule: RateSchedule) -> Rates:
+    """From below, the rate climbs to the schedule. From above, its excess fades until the last step."""
+    plain, steps_left = _plain_rates(schedule), max(schedule.steps - schedule.after_step, 1)
+    excess = reached - plain(schedule.after_step)
+
+    def rates(step: Any) -> Array:
+        steps_taken = step - schedule.after_step
+        climbed = jnp.minimum(steps_taken / min(steps_left / 2, LONGEST_CLIMB), 1)
+        faded = jnp.minimum(steps_taken / steps_left, 1)
+        from_below = (1 - climbed) * reached + climbed * plain(step)
+        from_above = jnp.minimum(plain(step) + (1 - faded) * excess, schedule.peak)
+        # The margin is for rounding, so that a rate which is on the schedule follows it.
+        return jnp.where(excess < -1e-5 * reached, from_below, from_above)
+
+    return rates
 
 
 def _clip(most: float) -> optax.GradientTransformation:

@@ -26,6 +26,7 @@ class Placement:
     def __init__(self, variables: dict[str, Any], compute: Compute) -> None:
         self.variables, self.compute = variables, compute
         self.layer_in_slot = np.array(compute.schedule.layer_in_slot() if compute.schedule else [], np.int32)
+        self.slot_of_layer = np.argsort(self.layer_in_slot)[(self.layer_in_slot == EMPTY).sum() :]
         self.rearranges = (self.layer_in_slot != np.arange(len(self.layer_in_slot))).any()
 
     def describe(self, tree: Any, stored: bool) -> Any:
@@ -48,12 +49,10 @@ class Placement:
         return self._rearrange(arrange, tree, from_stored=True)
 
     def to_layers(self, tree: Any) -> Any:
-        slot_of_layer = np.argsort(self.layer_in_slot)[(self.layer_in_slot == EMPTY).sum() :]
-
         def arrange(slots: Array, stage: MeshAxes, split: int | None) -> Array:
             if split:
-                return lax.all_to_all(slots, stage, split, 0, tiled=True)[slot_of_layer]
-            return lax.all_gather(slots, stage, tiled=True)[slot_of_layer]
+                return lax.all_to_all(slots, stage, split, 0, tiled=True)[self.slot_of_layer]
+            return lax.all_gather(slots, stage, tiled=True)[self.slot_of_layer]
 
         return self._rearrange(arrange, tree, from_stored=False)
 

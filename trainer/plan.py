@@ -1,7 +1,7 @@
 """The one description of a run that every command prints, compiles or trains. It needs no JAX."""
 
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,32 +9,28 @@ from typing import Any, Literal
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.datasets import open_datasets
 from llmtrain.data.index import Indexing
-from llmtrain.data.sharding import Cuts, ceil_div, cut_into_shares
+from llmtrain.data.sharding import Cuts, ceil_div
 from llmtrain.data.tokenizer import Tokenizer
-from llmtrain.models.huggingface.config import differences, read_model_config
+from llmtrain.models.huggingface.config import to_fields
 from llmtrain.models.schedule import Schedule, plan_schedule
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.hub import model_location
 from llmtrain.presets.layout import Layout, resolve_layout
 from llmtrain.presets.paths import local_path
-from llmtrain.presets.preset_file import RULE_FILE_KEYS, Settings
-from llmtrain.presets.resolve import flatten, merge_settings
+from llmtrain.presets.preset_file import Settings
+from llmtrain.presets.resolve import flatten
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import batch_shards, fit_batch
-from llmtrain.trainer.migrations import EQUAL_ROWS_WARNING, upgrade_shares
-from llmtrain.trainer.record import Record, read_record
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.lineage import READING_KEYS, Past, find_past
+from llmtrain.trainer.migrations import EQUAL_ROWS_WARNING
+from llmtrain.trainer.rates import RateSchedule, continued
+from llmtrain.trainer.record import Record
 from llmtrain.trainer.run_length import RunLength, run_length
 from llmtrain.trainer.saved_tokenizer import tokenizer_for
+from llmtrain.trainer.settings import resolve_config  # noqa: F401 TEMPORARY
 
 # To inspect data, its ids need fit no vocabulary that was not given. To evaluate, no training data is opened.
 Purpose = Literal["train", "inspect", "evaluate"]
-READING_KEYS = {"text_rows", "use_masks", "mark_ids", "token_dtype"}
-
-# These belong to a launch, not to a run: a resumed run does not inherit them.
-LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
-LAUNCH_RUN_KEYS = ("dir", "compile_cache", "profile_at")
 
 
 @dataclass(frozen=True)
@@ -50,16 +46,32 @@ class Plan:
     warnings: tuple[str, ...]
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
     length: RunLength
-    cuts: Cuts
-    version_1_files: list[str] | None
+    past: Past
+
+    @property
+    def cuts(self) -> Cuts:
+        return self.past.cuts
+
+    @property
+    def rates(self) -> tuple[RateSchedule, ...]:
+        return continued(self.past.rates, RateSchedule.of(self.config, self.past.step))
 
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self.data_notes, *self.warnings)
 
     def record(self) -> Record:
-        config, derived = self.config.model_dump(mode="json"), list(self.derived)
-        return Record(config, derived, self._identity(), self.length.given_steps, self.cuts, self.version_1_files)
+        return Record(
+            config=self.config.model_dump(mode="json"),
+            derived=list(self.derived),
+            identity=self._identity(),
+            given_steps=self.length.given_steps,
+            cuts=self.cuts,
+            version_1_files=self.past.version_1_files,
+            devices=self.layout.devices,
+            origin=self.past.origin,
+            rates=self.rates,
+        )
 
     def _identity(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint's weights and data position to keep their meaning."""
@@ -76,46 +88,6 @@ class Plan:
             "data": config.data.model_dump(mode="json", include=READING_KEYS),
             "data.path": self.corpus.fingerprint() if self.corpus else [SYNTHETIC],
         }
-
-
-def inherited(record: Record) -> Settings:
-    stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
-    stored["train"] = stored.get("train", {}) | {"steps": record.given_steps}
-    return stored | {"run": {key: value for key, value in stored.get("run", {}).items() if key not in LAUNCH_RUN_KEYS}}
-
-
-def resolve_config(presets: Sequence[str], overrides: Sequence[str]) -> Config:
-    """If run.dir holds a run, its settings replace the defaults. So do the shape and tokenizer of model.init_from."""
-    settings = merge_settings(presets, overrides)
-    run_dir = validate({"run": settings["run"]}).run.dir
-    stored: Settings = {}
-    trained = False
-    if run_dir and (record := read_record(folder := RunFolder(run_dir))):
-        stored = inherited(record)
-        if not (trained := folder.has_trained()):  # anything may still change, so derive afresh
-            stored |= dict.fromkeys(record.derived)
-        settings = merge_settings(presets, overrides, stored)
-    given, before = dict(flatten(settings)), dict(flatten(stored))
-    if not isinstance(source := given.get("model.init_from"), str) or not source:
-        return validate(settings)
-
-    source = model_location(source, before.get("model.init_from"))
-    same = source == before.get("model.init_from")
-    # A run that has trained has all that it needs of its source, which may be gone.
-    model = validate({"model": stored["model"]}).model if same and trained else read_model_config(source)
-    if not same:
-        stored |= {"model": model.model_dump(), "data": stored.get("data", {}) | {"tokenizer": source}}
-    return resolve_around(model, source, presets, [*overrides, f"model.init_from={source}"], stored)
-
-
-def resolve_around(
-    model: ModelConfig, source: str, presets: Sequence[str], overrides: Sequence[str], stored: Settings
-) -> Config:
-    """For a `model` whose weights exist. RoPE may change, as when a context is extended; the shape may not."""
-    config = validate(merge_settings(presets, overrides, stored, model.model_dump()))
-    if changes := differences(config.model, model, but="rope"):
-        raise UserError(f"The weights of {source} cannot have {changes[0]}. Leave out that setting or model preset.")
-    return config
 
 
 def make_plan(
@@ -140,10 +112,17 @@ def make_plan(
     misfit = _vocabulary_misfit(config, tokenizer, corpus)
     if misfit and purpose == "train" and not given.data.tokenizer:
         raise UserError(f"{misfit} To train on bytes all the same, set data.tokenizer=bytes.")
-    cuts, version_1 = _shares(config, corpus) if purpose != "evaluate" else ([], None)
-    length = run_length(config, cuts, fit_to_epochs=not version_1)
+    past = find_past(config, corpus) if purpose != "evaluate" else Past(0, [])
+    version_1 = past.version_1_files
+    length = run_length(config, past.cuts, past.origin, fit_to_epochs=not version_1)
+    if past.handover and length.steps <= past.step:
+        raise UserError(
+            f"{past.handover.checkpoint} is at step {past.step:,}, and this phase would end at step {length.steps:,}. "
+            "train.steps, train.tokens and data.epochs count the parent's training too, so raise the one that ends it."
+        )
     config = _with_optimizer_defaults(_with(config, train={"steps": length.steps}))
 
+    unexportable = _export_warning(config.model) if purpose == "train" else None
     filled = dict(flatten(config.model_dump()))
     return Plan(
         config=config,
@@ -154,23 +133,13 @@ def make_plan(
         corpus=corpus,
         validation=validation,
         data_notes=data_notes,
-        warnings=tuple(filter(None, [misfit, *_warnings(config, length, corpus, schedule, hosts, version_1)])),
+        warnings=tuple(
+            filter(None, [misfit, unexportable, *_warnings(config, length, corpus, schedule, hosts, version_1)])
+        ),
         derived=tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None),
         length=length,
-        cuts=cuts,
-        version_1_files=version_1,
+        past=past,
     )
-
-
-def _shares(config: Config, corpus: Corpus | None) -> tuple[Cuts, list[str] | None]:
-    """The cuts, and `version_1_files`. A run keeps its cuts; if they do not fit the data, its resume is refused."""
-    lanes, tokens = config.train.rows, [source.tokens for source in corpus.sources] if corpus else []
-    folder = RunFolder(config.run.dir) if config.run.dir else None
-    if folder and folder.has_trained() and (record := read_record(folder)):
-        cuts, version_1 = upgrade_shares(record.cuts, record.version_1_files, corpus, lanes)
-        if [(len(own) - 1, own[-1]) for own in cuts] == [(lanes, count) for count in tokens]:
-            return cuts, version_1
-    return cut_into_shares(tokens, lanes, config.train.seq_len), None
 
 
 def _warnings(
@@ -196,16 +165,28 @@ def _warnings(
         yield "The mesh has one stage, so the pipeline settings do nothing."
 
 
+def _export_warning(model: ModelConfig) -> str | None:
+    try:
+        to_fields(model)
+    except UserError as error:
+        return f"This run cannot be exported. {error} eval, generate and model.init_from work all the same."
+    return None
+
+
 def _with(config: Config, **sections: Settings) -> Config:
     settings = config.model_dump(mode="json")
     return validate(settings | {name: settings[name] | changes for name, changes in sections.items()})
 
 
+def default_rate(model: ModelConfig) -> float:
+    at_width_128 = 3e-4 if model.init_from else 3e-3  # the rate for random weights would undo trained ones
+    return float(f"{at_width_128 * (128 / model.width) ** (2 / 3):.2g}")
+
+
 def _with_optimizer_defaults(config: Config) -> Config:
     model, defaults = config.model, {}
     if config.optimizer.learning_rate is None:
-        at_width_128 = 3e-4 if model.init_from else 3e-3  # the rate for random weights would undo trained ones
-        defaults["learning_rate"] = float(f"{at_width_128 * (128 / model.width) ** (2 / 3):.2g}")
+        defaults["learning_rate"] = default_rate(model)
     if config.optimizer.warmup_steps is None:
         defaults["warmup_steps"] = min(config.train.total_steps // 10, 2000)
     return _with(config, optimizer=defaults)

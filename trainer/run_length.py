@@ -1,6 +1,7 @@
 """How many steps a run takes, and how often it goes over each source."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmtrain.data.corpus import Corpus
@@ -10,6 +11,14 @@ from llmtrain.presets.schema import Config
 
 DEFAULT_STEPS = 300
 MAX_STEPS = 2**31 - 1
+
+
+class Origin(NamedTuple):
+    """How far training had come when the batches took their present shape and data. Only a phase's is not zero."""
+
+    step: int = 0
+    tokens: int = 0
+    trained: Sequence[int] = ()  # the tokens taken by then from each of the present sources
 
 
 class RunLength(NamedTuple):
@@ -23,11 +32,21 @@ class RunLength(NamedTuple):
         return self.epoch_steps is not None and self.epoch_steps <= self.last_step
 
 
-def run_length(config: Config, cuts: Cuts, fit_to_epochs: bool = True) -> RunLength:
+def run_length(config: Config, cuts: Cuts, origin: Origin, fit_to_epochs: bool = True) -> RunLength:
     """train.steps, or else train.tokens, sets a limit. data.epochs sets the steps unless that limit is lower."""
     train, epochs = config.train, config.data.epochs
-    limit = train.steps or (train.tokens and ceil_div(train.tokens, train.rows * train.seq_len))
-    epoch_steps = steps_for_epochs(cuts, epochs, train.seq_len) if epochs and cuts else None
+
+    def steps_with(more_tokens: int) -> int:
+        return origin.step + ceil_div(max(more_tokens, 0), train.rows * train.seq_len)
+
+    limit = train.steps or (train.tokens and steps_with(train.tokens - origin.tokens))
+    if not epochs or not cuts:
+        epoch_steps = None
+    elif origin.step:
+        left = (epochs * own[-1] - trained for own, trained in zip(cuts, origin.trained, strict=True))
+        epoch_steps = steps_with(sum(max(tokens, 0) for tokens in left))
+    else:
+        epoch_steps = steps_for_epochs(cuts, epochs, train.seq_len)
     steps = limit or epoch_steps or DEFAULT_STEPS
     if epoch_steps and fit_to_epochs:
         steps = min(steps, epoch_steps)
@@ -39,13 +58,16 @@ def run_length(config: Config, cuts: Cuts, fit_to_epochs: bool = True) -> RunLen
     return RunLength(steps, limit or (MAX_STEPS if epoch_steps else steps), epoch_steps, train.steps)
 
 
-def planned_tokens(config: Config, corpus: Corpus) -> list[int]:
-    """What the run will take from each source. With data.epochs, the others fill in for one that has ended."""
+def planned_tokens(config: Config, corpus: Corpus, origin: Origin = Origin()) -> list[int]:  # noqa: B008
+    """What the run will have taken from each source. With data.epochs, the others fill in for one that has ended."""
     train, epochs, sources = config.train, config.data.epochs or math.inf, corpus.sources
-    tokens_left, weight_left = train.total_steps * train.rows * train.seq_len, sum(each.weight for each in sources)
-    planned = [0] * len(sources)
-    for number in sorted(range(len(sources)), key=lambda number: sources[number].tokens / sources[number].weight):
-        source = sources[number]
-        planned[number] = round(min(tokens_left * source.weight / weight_left, epochs * source.tokens))
-        tokens_left, weight_left = tokens_left - planned[number], max(weight_left - source.weight, math.ulp(0))
+    planned = list(origin.trained) or [0] * len(sources)
+    available = [max(epochs * source.tokens - taken, 0) for source, taken in zip(sources, planned, strict=True)]
+    tokens_left = max(train.total_steps - origin.step, 0) * train.rows * train.seq_len
+    weight_left = sum(source.weight for source in sources)
+    for number in sorted(range(len(sources)), key=lambda number: available[number] / sources[number].weight):
+        weight = sources[number].weight
+        tokens = round(min(tokens_left * weight / weight_left, available[number]))
+        planned[number] += tokens
+        tokens_left, weight_left = tokens_left - tokens, max(weight_left - weight, math.ulp(0))
     return planned

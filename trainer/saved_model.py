@@ -1,8 +1,7 @@
-"""What eval, generate and export work on: a run's newest checkpoint, or a Hugging Face model."""
+"""What eval, generate and export work on: a run's checkpoint, or a Hugging Face model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from llmtrain.data.index import Indexing
 from llmtrain.data.sharding import ceil_div
@@ -14,10 +13,12 @@ from llmtrain.presets.preset_file import Settings
 from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, TOKENIZER_KEYS, Config, DataConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.batch_size import fit_batch
-from llmtrain.trainer.plan import Plan, inherited, make_plan, resolve_around
-from llmtrain.trainer.record import read_record
+from llmtrain.trainer.plan import Plan, make_plan
+from llmtrain.trainer.record import record_of
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.run_reference import find_run
 from llmtrain.trainer.saved_tokenizer import has_tokenizer
+from llmtrain.trainer.settings import inherited, resolve_around
 
 EVAL_LENGTH = 2048  # the default for a Hugging Face model, and the fewest tokens that a device takes at a time
 CHOICE_OF_DATA = ("path", "weights", "split", "eval_path", "eval_split", "epochs", "cache_dir")
@@ -36,10 +37,10 @@ class SavedModel:
 
     @classmethod
     def open(cls, source: str, presets: Sequence[str] = (), overrides: Sequence[str] = ()) -> "SavedModel":
-        folder, fingerprint = RunFolder(source), None
-        if folder.record.exists() and (record := read_record(folder)):
-            if not (step := max(folder.saved_steps(), default=None)):
-                raise UserError(f"{folder.path} has no checkpoint yet. Train there first, or name another run.")
+        folder, fingerprint = None, None
+        if found := find_run(source):
+            checkpoint = found.checkpoint()
+            folder, step, record = found.folder, checkpoint.step, record_of(checkpoint)
             stored = inherited(record)
             trained = validate(stored)
             model, data = trained.model, trained.data.model_dump(mode="json")
@@ -55,11 +56,11 @@ class SavedModel:
         config = resolve_around(model, source, presets, overrides, stored)
         if config.model.init_from != model.init_from:
             raise UserError(f"The weights come from {source}, so leave out model.init_from.")
-        run = config.run.model_copy(update={"dir": source if step else None})
+        run = config.run.model_copy(update={"dir": folder and str(folder.path), "parent": None})
         unnamed = config.data.tokenizer == "bytes" and "data.tokenizer=bytes" not in overrides
         lacks = bool(step) and unnamed and not fingerprint
         config = config.model_copy(update={"run": run})
-        return cls(source, config, folder if step else None, step, data, fingerprint, lacks)
+        return cls(source, config, folder, step, data, fingerprint, lacks)
 
     def plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:
         """One without data."""
@@ -86,21 +87,10 @@ class SavedModel:
             raise UserError(NO_TOKENIZER)
         return plan
 
-    def weights(self, variables: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        """A function from shapes with shardings, by name, to the arrays. Every call reads the same checkpoint."""
-        if not (folder := self.folder):
-            from llmtrain.models.huggingface.reader import Reader
-
-            return Reader(self.source, self.config.model, variables).read
-        from llmtrain.trainer.checkpoints import read_weights
-
-        def read(wanted: dict[str, Any]) -> dict[str, Any]:
-            stored = {name: stored_name(name, variables[name]) for name in wanted}
-            assert self.step is not None
-            arrays = read_weights(folder, {stored[name]: like for name, like in wanted.items()}, self.step)
-            return {name: arrays[stored[name]] for name in wanted}
-
-        return read
+    @property
+    def weights(self) -> str:
+        """Their source, with a run's step, so that every read is from the same checkpoint."""
+        return f"{self.folder.path}@{self.step}" if self.folder else self.source
 
     def _plan(self, data: Settings, devices: int, hosts: int, indexing: Indexing | None = None) -> Plan:
         settings = self.config.model_dump(mode="json") | {"data": data}
@@ -113,9 +103,3 @@ class SavedModel:
                 "Leave out data.tokenizer, or name the one it was trained with."
             )
         return plan
-
-
-def stored_name(name: str, variable: Any) -> str:
-    from llmtrain.models.weights import RouterBias
-
-    return f"{'router' if isinstance(variable, RouterBias) else 'params'}.{name}"

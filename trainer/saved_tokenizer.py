@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING
 
 from llmtrain.data.tokenizer import HuggingFaceTokenizer, Tokenizer, load_tokenizer
+from llmtrain.presets.errors import naming
 from llmtrain.presets.hub import ModelFiles, model_location
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.record import read_record
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.run_reference import find_run
 
 if TYPE_CHECKING:
     from llmtrain.trainer.plan import Plan
@@ -19,14 +21,15 @@ def has_tokenizer(folder: RunFolder) -> bool:
 
 
 def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
-    """The name to record, and the tokenizer: the run's copy, unless another is asked for."""
+    """The name to record, and the tokenizer. The copy in the run, or in the one that it begins from, comes first."""
     if (name := config.data.tokenizer or "bytes") == "bytes":
         return name, load_tokenizer(config.data)
-    if config.run.dir and (record := read_record(folder := RunFolder(config.run.dir))):
-        recorded = record.config["data"]["tokenizer"]
-        if model_location(name, recorded) == recorded and folder.has_trained() and has_tokenizer(folder):
-            copy = folder.path / FOLDER
-            return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy), config.data)
+    for source in filter(None, (config.run.dir, config.run.parent, config.model.init_from)):
+        if (run := find_run(source)) and (record := read_record(run.folder)):
+            recorded = record.config["data"]["tokenizer"]
+            if model_location(name, recorded) == recorded and run.folder.has_trained() and has_tokenizer(run.folder):
+                copy = run.folder.path / FOLDER
+                return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy), config.data)
     return model_location(name), load_tokenizer(config.data)
 
 
@@ -40,4 +43,5 @@ def save_tokenizer(plan: "Plan", folder: RunFolder) -> None:
     for name in sorted(files, key=lambda name: name == "tokenizer.json"):  # last, as it marks the copy as whole
         if not (path := copy / name).exists() or path.read_bytes() != files[name]:
             copy.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(files[name])
+            with naming(path):
+                path.write_bytes(files[name])

@@ -13,16 +13,17 @@ from jax import Array, lax
 from llmtrain.data.packing import Batch, pack
 from llmtrain.data.validation import Loss
 from llmtrain.models.decoder import Decoder
-from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.kernels.cpu import settle
 from llmtrain.models.router import RouterStats, rebalance
 from llmtrain.models.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
 from llmtrain.trainer.backend import compiler_options, make_compute
 from llmtrain.trainer.devices import make_mesh
+from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.optimizer import learning_rate, make_optimizer
 from llmtrain.trainer.placement import Placement
 from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.saved_weights import weight_reader
 from llmtrain.trainer.sharding_check import check_sharding
 
 Arrays = dict[str, Array]
@@ -84,13 +85,13 @@ class Trainer:
         shape = (self.config.train.rows, self.config.train.seq_len)
         return Batch(*(jax.make_array_from_process_local_data(self.batch_sharding, rows, shape) for rows in batch))
 
-    def new_state(self) -> TrainState:
+    def new_state(self, hosts: Hosts | None = None) -> TrainState:
         """Random weights, or those of model.init_from."""
         stored, model = self.stored_state, self.config.model
         if not model.init_from:
             return self.from_stored(jax.jit(self._new_state, out_shardings=_shardings(stored))())
-        reader = Reader(model.init_from, model, self.variables)
-        weights = reader.read(stored.params), reader.read(stored.router)
+        read = weight_reader(model.init_from, model, self.variables, hosts)
+        weights = read(stored.params), read(stored.router)
         return self.from_stored(
             jax.jit(self._state_of, out_shardings=_shardings(stored), donate_argnums=(0, 1))(*weights)
         )
@@ -171,18 +172,26 @@ class Trainer:
 
         return jax.jit(sums, compiler_options=compiler_options(self.compute))
 
+    def _router_health(self, load: Array) -> dict[str, Any]:
+        """`load` is [layers, experts], or a pipeline's [slots, experts]."""
+        if self.compute.schedule and self.compute.schedule.stack == "moe_layers":
+            load = load[self.placement.slot_of_layer]
+        by_layer = {"max_expert_load": load.max(-1) / load.mean(-1), "dead_experts": (load == 0).sum(-1)}
+        worst = {name: values.max() for name, values in by_layer.items()}
+        return worst | {"by_layer": by_layer}
+
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
         config, step, tokens, scored = self.config, state.step + 1, batch.real.sum(), batch.scored.sum()
         grads, loss, stats = self.gradients(state.params, state.router, batch)
         # When the data runs out, the last batches are part padding. Their tokens must not weigh more than others did.
-        rate = learning_rate(config.optimizer, config.train.total_steps, step) * (tokens / batch.real.size)
+        rate = learning_rate(self.plan.rates, step) * (tokens / batch.real.size)
         metrics = {"loss": loss / jnp.maximum(scored, 1), "grad_norm": optax.tree.norm(grads), "learning_rate": rate}
         metrics |= {"tokens": tokens, "scored_tokens": scored}
         router = state.router
         if stats and config.model.moe:
             router = {name: rebalance(bias, stats.load, config.model.moe.bias_rate) for name, bias in router.items()}
             metrics["balance_loss"] = stats.balance_loss.sum() / tokens
-            metrics["max_expert_load"] = stats.load.max() * config.model.moe.experts / (tokens * config.model.moe.top_k)
+            metrics |= self._router_health(stats.load)
 
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         if_finite = partial(jax.tree.map, partial(jnp.where, finite))

@@ -1,6 +1,7 @@
 """Between a Hugging Face config.json and a ModelConfig, in both directions. It needs no JAX."""
 
 import json
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -22,9 +23,7 @@ Fields = dict[str, Any]
 def read_model_config(source: str) -> ModelConfig:
     files = ModelFiles(source)
     if not (fields := files.read_json("config.json")):
-        is_run = files.path("run.json")
-        fix = "Export the run, and give that folder." if is_run else "Give a folder that save_pretrained wrote."
-        raise UserError(f"{source} has no config.json. {fix}")
+        raise UserError(f"{source} has no config.json. Give a run folder, or a folder that save_pretrained wrote.")
     try:
         model = from_fields(fields)
     except UserError as error:
@@ -79,18 +78,23 @@ def to_fields(model: ModelConfig) -> Fields:
     return fields
 
 
-def differences(model: ModelConfig, other: ModelConfig, but: str | None = None) -> list[str]:
-    """The settings of `model` with which it computes another function, apart from the section `but`."""
+def differences(model: ModelConfig, other: ModelConfig, but: Sequence[str] = ()) -> list[str]:
+    """The settings of `model` with which it computes another function, apart from the keys and sections in `but`."""
 
     def computation(model: ModelConfig) -> Fields:
         unused = ["mlp_width"] * ("dense_layers" not in model.stacks)
         unused += ["rope.yarn.mscale_all_dim"] * (not model.mla)  # it cancels out when the whole head turns
-        settings = _settings(model).items()
-        return {key: x for key, x in settings if key not in (*NEUTRAL_KEYS, *unused) and key.split(".")[0] != but}
+        left_out = {*NEUTRAL_KEYS, *unused, *but}
+        return {key: x for key, x in _settings(model).items() if left_out.isdisjoint((key, key.split(".")[0]))}
 
     ours, theirs = computation(model), computation(other)
-    keys = [key for key in ours if ours[key] != theirs.get(key)]
-    return [f"model.{key}={json.dumps(ours[key])} in place of {json.dumps(theirs.get(key))}" for key in keys]
+    lines = []
+    for key, value in ours.items():
+        if value != theirs.get(key):
+            lines.append(f"model.{key}={json.dumps(value)} in place of {json.dumps(theirs.get(key))}")
+        elif any(name.startswith(f"{key}.") for name in theirs):
+            lines.insert(0, f"model.{key}=null")  # first, as other differences follow from it
+    return lines
 
 
 def fp8_blocks(fields: Fields) -> tuple[int, int] | None:

@@ -38,7 +38,7 @@ def resumed(plan):
     (stored,) = (json.loads(path.read_text()) for path in Path("run/checkpoints").glob("*/data/metadata"))
     arguments = plan.config, plan.corpus, plan.cuts
     return training_batches(*arguments, range(4)), {
-        row: upgrade_position(stored, row, *arguments, plan.version_1_files) for row in range(4)
+        row: upgrade_position(stored, row, *arguments, plan.past.version_1_files) for row in range(4)
     }
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from helpers import trainer_for
 
-from llmtrain.presets.schema import OptimizerConfig
 from llmtrain.trainer.cost import active_parameters, flops_per_token, peak_flops
 from llmtrain.trainer.optimizer import learning_rate
+from llmtrain.trainer.rates import RateSchedule
 
 
 @pytest.mark.parametrize(
@@ -17,8 +17,8 @@ from llmtrain.trainer.optimizer import learning_rate
     ],
 )
 def test_schedules(schedule, warmup, steps, expected):
-    config = OptimizerConfig(learning_rate=1, warmup_steps=warmup, schedule=schedule)
-    rates = {step: float(learning_rate(config, steps, np.int32(step))) for step in expected}
+    schedules = [RateSchedule(0, steps, schedule, 1.0, warmup, decay_share=0.2, final_ratio=0.1)]
+    rates = {step: float(learning_rate(schedules, np.int32(step))) for step in expected}
     assert rates == pytest.approx(expected, rel=1e-5)
 
 

@@ -1,0 +1,47 @@
+"""Decides from the steps' metrics whether a run has diverged."""
+
+import math
+from collections import deque
+
+from llmtrain.trainer.metrics import Metrics
+
+RECENT_STEPS, UNSOUND_LIMIT = 20, 10
+LOSS_FACTOR = 2  # over the loss of guessing, or the first step's if that is higher
+
+
+class DivergenceCheck:
+    """A step is *sound* if its loss and gradient are finite, and its loss is not far above that of guessing.
+
+    A step's loss comes from the weights before its update, so only a later step can show that a state is sound.
+    """
+
+    def __init__(self, vocab_size: int, first_loss: float | None) -> None:
+        self.guessing, self.first_loss = math.log(max(vocab_size, 2)), first_loss
+        self.skipped = 0
+        self.any_sound = False
+        self._recent: deque[str | None] = deque(maxlen=RECENT_STEPS)  # each step's fault
+
+    def fault(self, metrics: Metrics) -> str | None:
+        """None for a sound step."""
+        if metrics["skipped"]:
+            return "the loss or the gradient was not finite"
+        limit = LOSS_FACTOR * max(self.guessing, self.first_loss or 0)
+        if self.first_loss is not None and metrics["loss"] > limit:
+            return f"the loss was above {limit:.1f}, where guessing gives {self.guessing:.1f}"
+        return None
+
+    def add(self, metrics: Metrics) -> bool:
+        """Whether the step was sound."""
+        if self.first_loss is None and not metrics["skipped"] and metrics["scored_tokens"]:
+            self.first_loss = metrics["loss"]
+        self._recent.append(fault := self.fault(metrics))
+        self.skipped += metrics["skipped"]
+        self.any_sound |= not fault
+        return not fault
+
+    def verdict(self, has_ended: bool = False) -> str | None:
+        """Why the run has diverged, if it has. One that has ended cannot wait to see more steps."""
+        faults = [fault for fault in self._recent if fault]
+        if len(faults) >= UNSOUND_LIMIT or (has_ended and 2 * len(faults) > len(self._recent)):
+            return f"in {len(faults)} of the last {len(self._recent)} steps, {faults[-1]}"
+        return None
