@@ -1,4 +1,4 @@
-"""Fits the batch to the hosts, the devices and the microbatches."""
+"""Fits the batch to the devices and the microbatches. Hosts need not divide it: several may hold the same rows."""
 
 import math
 
@@ -18,14 +18,13 @@ def batch_shards(config: Config, layout: Layout) -> int:
     return math.lcm(*map(layout.get_mesh_axes_size, axes))
 
 
-def fit_batch(config: Config, layout: Layout, hosts: int, least: int = DEFAULT_BATCH_SIZE) -> int:
+def fit_batch(config: Config, layout: Layout, hosts: int = 1, least: int = DEFAULT_BATCH_SIZE) -> int:
     """The given batch size if it divides; without one, the smallest from `least` up that does."""
     train, outer = config.train, layout.outside_the_pipeline()
     shards = math.lcm(batch_shards(config, outer), layout.get_mesh_axes_size(outer.spec(LOGITS)[0]))
     needs = {
         f"{shards} batch shards x train.grad_accum={train.grad_accum}": shards * train.grad_accum,
         "the devices in data_sharding": layout.get_mesh_axes_size(layout.data_axes),
-        "the hosts": hosts,
     }
     if layout.stage_axes and (count := config.pipeline.microbatches):
         shards = batch_shards(config, layout.inside_a_stage())

@@ -1,12 +1,14 @@
 """Joins the other processes of a job through jax.distributed, and shares out a machine's GPUs."""
 
 import os
-import shutil
-import subprocess
+import socket
+import time
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from llmtrain.presets.errors import UserError
+from llmtrain.presets.errors import StoreUnavailable, UserError
+from llmtrain.trainer.accelerators import visible_gpus
 from llmtrain.trainer.hosts import Hosts
 
 LEAST_JOIN_SECONDS = 300
@@ -62,9 +64,12 @@ def join(place: Address | str, timeout: float) -> Hosts:
         os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112
         jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    patience = max(timeout, LEAST_JOIN_SECONDS)
     try:
+        if place == "kubernetes" and "JAX_COORDINATOR_ADDRESS" not in os.environ:
+            how["coordinator_address"] = _first_pod(patience)
         jax.distributed.initialize(
-            initialization_timeout=int(max(timeout, LEAST_JOIN_SECONDS)),
+            initialization_timeout=int(patience),
             heartbeat_timeout_seconds=int(timeout) + 60,  # after the watchdog, whose message is the clearer
             **how,
         )
@@ -80,15 +85,30 @@ def join(place: Address | str, timeout: float) -> Hosts:
     return Hosts(global_state.client, global_state.process_id, global_state.num_processes)
 
 
+def _first_pod(patience: float) -> str:
+    """Its address, once its name resolves. JAX gives up within 56 s, and pulling an image can take longer."""
+    from jax._src.clusters.k8s_cluster import K8sCluster
+
+    K8sCluster.is_env_present()  # which connects it to the API
+    address = K8sCluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
+    name, deadline = address.rpartition(":")[0], time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with suppress(socket.gaierror):
+            socket.getaddrinfo(name, None)
+            return address
+        time.sleep(1)
+    raise StoreUnavailable(  # for its exit code, which restarts the job
+        f"The job's first pod, {name}, had no address after {patience:,.0f} s. If it is slow to start, raise "
+        "run.timeout. A plain Job needs a headless Service with the name of its pods' subdomain."
+    )
+
+
 def share_gpus(hosts: Hosts) -> None:
     """Processes that see the same GPUs split them evenly. JAX alone would give a Slurm or MPI task just one."""
     import jax
 
-    seen = hosts.gather(_visible_gpus())
+    seen = hosts.gather(visible_gpus())
     gpus = seen[hosts.index]
-    if hosts.count > 1 and "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
-        # Or a host that compiles would wait for the share of one that found the program in its cache.
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
     if "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return
     if not gpus:
@@ -104,14 +124,3 @@ def share_gpus(hosts: Hosts) -> None:
         )
     first = sharing.index(hosts.index) * each
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(first, first + each))) or "all")
-
-
-def _visible_gpus() -> list[str]:
-    """A name for each that no other GPU in the cluster has, found without starting them."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    lines = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.splitlines()
-    gpus = [line for line in lines if line.startswith("GPU ")]
-    if not gpus or (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return gpus
-    return [f"{entry} from {gpus[0]}" for entry in chosen.split(",") if entry not in ("", "-1")]

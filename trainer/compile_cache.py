@@ -92,3 +92,14 @@ def use_compile_cache(setting: str | None) -> None:
     compiler._cache_write = write  # type: ignore[assignment]
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # they would grow without a bound
+
+
+def compile_every_program() -> None:
+    """Turns off every cache, JAX's own too. It is for several GPU hosts, and must come before the first compile.
+
+    They share out XLA's autotuning, so one that compiles would wait forever for one that had the program in its cache.
+    And programs that were tuned apart may order their collectives differently, which also hangs.
+    """
+    import jax
+
+    jax.config.update("jax_enable_compilation_cache", False)

@@ -14,6 +14,8 @@ from jax.sharding import AxisType, Mesh
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import GPU_MEMORY_SHARE
 from llmtrain.presets.layout import Layout
+from llmtrain.trainer.accelerators import start_platform
+from llmtrain.trainer.compile_cache import compile_every_program
 
 MAX_SIMULATED_DEVICES = 4096  # each one is a thread
 
@@ -25,6 +27,8 @@ def local_devices(wanted: int) -> tuple[int, str]:
     count_is_set = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
     if 1 < wanted <= MAX_SIMULATED_DEVICES and not count_is_set:
         jax.config.update("jax_num_cpu_devices", wanted // global_state.num_processes)
+    if start_platform() == "gpu" and global_state.num_processes > 1:
+        compile_every_program()
     return jax.device_count(), jax.devices()[0].device_kind
 
 

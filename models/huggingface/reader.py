@@ -96,7 +96,7 @@ class Reader:
         from safetensors import SafetensorError, safe_open  # late, as a run from random weights needs none
 
         if filename not in self._headers:
-            if Path(filename).name != filename or not (path := self.files.path(filename)):
+            if not (path := self.files.path(filename)):
                 raise UserError(f"{self.files.name} lacks the file {filename}. Download or save the model again.")
             try:
                 with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the whole header
@@ -112,14 +112,8 @@ class Reader:
         return self._headers[filename]
 
     def _list_tensors(self) -> dict[str, str]:
-        if self.files.path(SINGLE_FILE):
-            return dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)
-        if isinstance(listed := self.files.read_json(INDEX_FILE).get("weight_map"), dict):
-            return {name: str(filename) for name, filename in listed.items()}
-        raise UserError(
-            f"{self.files.name} has no {SINGLE_FILE} and no index of shards. Pickled weights are never read, "
-            "as they can run code: save the model as safetensors."
-        )
+        shards = shard_index(self.files)
+        return dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE) if shards is None else shards
 
     def _check_names(self, prediction_layers: int) -> None:
         needed = {piece.name for each in self.pieces.values() for piece in each}
@@ -148,6 +142,18 @@ class Reader:
         for name, wanted in expected.items():
             if (stored := self._stored(name)).shape != wanted:
                 raise UserError(f"{name} in {stored.path} has the shape {stored.shape}, but config.json says {wanted}.")
+
+
+def shard_index(files: ModelFiles) -> dict[str, str] | None:
+    """The file of each tensor, or None if a single file holds them all."""
+    if files.path(SINGLE_FILE):
+        return None
+    if isinstance(listed := files.read_json(INDEX_FILE).get("weight_map"), dict):
+        return {name: str(filename) for name, filename in listed.items()}
+    raise UserError(
+        f"{files.name} has no {SINGLE_FILE} and no index of shards. Pickled weights are never read, "
+        "as they can run code: save the model as safetensors."
+    )
 
 
 def _overlaps(piece: Piece, region: tuple[range, ...]) -> bool:

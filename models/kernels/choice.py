@@ -54,6 +54,7 @@ def fused_kernels(platform: str) -> Kernels:
     """The portable loss stays: it is three large products, which the accelerators' own libraries run at full speed."""
     portable = portable_kernels(platform)
     multiply: GroupedMatmul
+    swap: Callable[..., Array]
     if platform == "tpu":
         from llmtrain.models.kernels import tpu
 
@@ -62,7 +63,7 @@ def fused_kernels(platform: str) -> Kernels:
                 return portable.attention(q, k, v, first_key, last_key, scale, run)
             return tpu.attention(q, k, v, first_key, scale)
 
-        multiply = tpu.grouped_matmul
+        multiply, swap = tpu.grouped_matmul, swap_filled_rows
     else:
         from llmtrain.models.kernels import gpu_attention, gpu_grouped_matmul
 
@@ -70,5 +71,6 @@ def fused_kernels(platform: str) -> Kernels:
             return gpu_attention.attention(q, k, v, first_key, last_key, scale, gpu_attention.tuning_for(q.shape[3]))
 
         multiply = partial(gpu_grouped_matmul.grouped_matmul, blocks=gpu_grouped_matmul.BLOCKS)
+        swap = swap_blocks  # XLA's ragged all-to-all has crashed, given NaN gradients and crawled on GPUs
     experts = partial(routed_experts, grouped_matmul=multiply)
-    return Kernels(attend, experts, portable.loss, swap_filled_rows)
+    return Kernels(attend, experts, portable.loss, swap)

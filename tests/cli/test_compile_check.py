@@ -151,10 +151,10 @@ def test_a_resumed_run_keeps_the_mesh_that_the_planner_chose(monkeypatch):
     assert plan().config == first.config
 
 
-def test_a_batch_that_the_clusters_hosts_would_refuse_is_bad_config():
+def test_a_batch_may_have_fewer_rows_than_the_cluster_has_hosts():
     job = "--preset llama3-8b --topology h100:64 parallelism.context=16 train.seq_len=65536 train.batch_size=4"
-    for command_line in (f"compile-check {job}", f"shard-plan --suggest {job}"):
-        assert "not a multiple of 8 (the hosts)" in invoke(*command_line.split(), code=2).stderr
+    for command_line in (f"compile-check --dry-run {job}", f"shard-plan --suggest {job}"):
+        assert json.loads(invoke(*command_line.split(), "--json").stdout)["mesh"]["context"] == 16
 
 
 def test_devices_that_cannot_start_are_a_failed_compile_and_get_trains_share_of_memory(monkeypatch):

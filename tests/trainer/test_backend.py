@@ -7,6 +7,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
+from commands import free_port, started
 from helpers import arguments, sizes, trainer_for
 
 from llmtrain.models.kernels.swap import swap_blocks, swap_filled_rows
@@ -30,13 +31,37 @@ def lowered(target, *overrides):
 @pytest.mark.parametrize("target", KERNELS)
 def test_an_accelerator_gets_its_kernels_by_default(target):
     program = lowered(target)
-    assert [name for name in [*KERNELS[target], "ragged_all_to_all"] if name not in program] == []
+    assert [name for name in [*KERNELS[target], "stablehlo.all_to_all"] if name not in program] == []
+    assert ("ragged_all_to_all" in program) == (target == "tpu")
     assert "LayoutConstraint" not in program and "ui16" not in program
 
 
 @pytest.mark.parametrize("override", ["train.kernels=portable", "train.dtype=float32"])
 def test_the_portable_kernels_can_be_had_on_an_accelerator(override):
     assert not re.search("triton|ragged_all_to_all", lowered("cuda", override))
+
+
+LOWER_AS_A_HOST = """
+import hashlib, sys
+from llmtrain.presets.hardware import parse_topology
+from llmtrain.trainer import cluster
+from llmtrain.trainer.compile_report import lower_for
+from llmtrain.trainer.plan import make_plan, resolve_config
+
+cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
+plan = make_plan(resolve_config([sys.argv[3]], sys.argv[4:]), 8)
+print(hashlib.sha256(lower_for(parse_topology("h100:8").chip, plan).as_text(debug_info=True).encode()).hexdigest())
+"""
+
+
+def test_every_process_lowers_the_same_gpu_step():
+    """Sharded autotuning waits forever for a host whose program differs, as it would by the order of a set."""
+    job = arguments("deepseek", *sizes("stage=2 expert=2 fsdp=2"), "data.path=synthetic")
+    command = [sys.executable, "-c", LOWER_AS_A_HOST]
+    hosts = [([*command, f"127.0.0.1:{free_port()}", *job], {"PYTHONHASHSEED": seed}) for seed in "12"]
+    with started(*hosts) as processes:
+        (first, errors), (second, _) = (process.communicate() for process in processes)
+    assert first == second != "", errors
 
 
 COMPILE_FOR_AN_H100 = """

@@ -74,6 +74,14 @@ def test_links_inside_and_across_nodes():
     assert price("all-to-all", "data") == ("all-to-all over data across nodes", 3 / 4 / 50e9)
 
 
+def test_the_padding_of_the_experts_exchange_is_paid_for_on_gpus():
+    planner = planner_for("mixtral-8x7b", 8, "expert=8 fsdp=1 train.seq_len=4096 train.batch_size=8 train.grad_accum=1")
+    (only,) = planner.rank(1)
+    (seconds,) = (time for cause, time in only.seconds.items() if cause.startswith("all-to-all"))
+    block_bytes = 1.25 * 4096 * 2 * 4096 * 2  # headroom x tokens x top_k x width, in bfloat16
+    assert seconds == pytest.approx(32 * 5 * block_bytes * 7 / 8 / (0.8 * 450e9), rel=0.03)
+
+
 def test_more_microbatches_shrink_the_bubble():
     def bubble(count):
         job = f"stage=4 fsdp=8 train.seq_len=4096 train.batch_size=256 pipeline.repeats=1 pipeline.microbatches={count}"

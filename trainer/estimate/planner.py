@@ -91,7 +91,7 @@ class Planner:
         """
         if self.config.model.layers > MOST_LAYERS:
             raise UserError(f"The planner takes models of up to {MOST_LAYERS} layers. Set parallelism yourself.")
-        fit_batch(_changed(self.config, {}, grad_accum=1), self.alone.layout, self.topology.hosts)
+        fit_batch(_changed(self.config, {}, grad_accum=1), self.alone.layout)
         rest = dict.fromkeys(self.axes[:1], -1)
         layout = resolve_layout(_changed(self.config, {"parallelism": self.fixed | rest}), self.topology.devices)
         spare = layout.devices // math.prod([*self.fixed.values(), *layout.slices])
@@ -156,13 +156,13 @@ class Planner:
         if "pipeline.microbatches" not in self.pinned:
             pipeline = pipeline.model_copy(update={"microbatches": None})
         config = _changed(config, {"pipeline": pipeline}, grad_accum=least)
-        fit_batch(config, layout, hosts=1)
+        fit_batch(config, layout)
         shares, network = divide_job(config, layout, self.params), self._network(plan)
         rows = train.rows // batch_shards(config, layout.inside_a_stage())
         stages = layout.get_mesh_axes_size(layout.stage_axes)
         if stages > config.model.stacks[staged_stack(config.model)]:
             raise UserError(f"{stages} stages are more than the model has layers.")
-        unit = fit_batch(_changed(config, {}, batch_size=None), layout, hosts=1, least=1)
+        unit = fit_batch(_changed(config, {}, batch_size=None), layout, least=1)
         turns = [least] if "train.grad_accum" in self.pinned else _divisors(train.rows // unit)
 
         def best(remat: str, count: int) -> Candidate:

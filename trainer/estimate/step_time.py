@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from functools import cache
 
+from llmtrain.models.exchange import HEADROOM
 from llmtrain.models.schedule import Schedule
 from llmtrain.presets.hardware import Chip
 from llmtrain.presets.layout import Layout
@@ -100,13 +101,20 @@ def _layer_seconds(share: Share, rows: float, config: Config, network: Network, 
     weights = network.seconds(share.gathers) * (1 if remat == "none" else 2) + network.seconds(share.scatters)
     total = sum(time for _, time in weights)
     exposed = 1 - HIDDEN * min(1, (compute + again) / total) if total else 0
+    # Only a TPU's fused exchange leaves the padding of its blocks at home.
+    is_ragged = chip.platform == "tpu" and narrow == 2 and config.train.kernels != "portable"
+    forward, backward = (each if is_ragged else _padded(each) for each in (share.forward, share.backward))
     # A layer's last sum or exchange feeds only the next layer, so recomputation skips it.
-    repeated = [(cause, time / 2) for cause, time in network.seconds(share.forward, rows) if "all-to-all" not in cause]
+    repeated = [(cause, time / 2) for cause, time in network.seconds(forward, rows) if "all-to-all" not in cause]
     return [
         (COMPUTE, compute),
         (RECOMPUTATION, again),
         *((cause, time * exposed) for cause, time in weights),
-        *network.seconds(share.forward, rows),
-        *network.seconds(share.backward, rows),
+        *network.seconds(forward, rows),
+        *network.seconds(backward, rows),
         *(repeated if remat == "full" else ()),
     ]
+
+
+def _padded(traffic: Traffic) -> Traffic:
+    return {(kind, axes): size * (HEADROOM if kind == "all-to-all" else 1) for (kind, axes), size in traffic.items()}
