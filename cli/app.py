@@ -1,14 +1,18 @@
 """The `llmtrain` command and its help."""
 
+from typing import Annotated
+
 import typer
 
 from llmtrain.cli.compile_check import compile_check
 from llmtrain.cli.inspect_data import inspect_data
 from llmtrain.cli.output import short_errors
+from llmtrain.cli.runs import runs
 from llmtrain.cli.saved_model import evaluate, export, generate
 from llmtrain.cli.shard_plan import shard_plan
 from llmtrain.cli.train import train
 from llmtrain.presets.preset_file import shipped_presets
+from llmtrain.trainer.record import versions
 
 PRESETS = (
     f"Model presets: {', '.join(shipped_presets('models'))}\n\nMesh presets: {', '.join(shipped_presets('meshes'))}"
@@ -22,7 +26,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_versions(asked: bool) -> None:
+    if asked:
+        print("\n".join(f"{name} {version}" for name, version in versions().items()))
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option("--version", callback=_print_versions, is_eager=True, help="Show the versions in use, and exit."),
+]
+
+
+@app.callback()
+def _common_options(version: Version = False) -> None:
+    """--version does its work while it is parsed, so that it needs no command."""
+
+
 for command in (train, shard_plan, inspect_data, compile_check):
     app.command(epilog=PRESETS)(short_errors()(command))
-for name, function in (("eval", evaluate), ("generate", generate), ("export", export)):
+for name, function in (("eval", evaluate), ("generate", generate), ("export", export), ("runs", runs)):
     app.command(name)(short_errors()(function))

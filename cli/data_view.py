@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
+from llmtrain.cli.fitting import say_prose
 from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.index import Alone, Indexing, Progress, Team
@@ -19,7 +20,8 @@ from llmtrain.trainer.run_length import planned_tokens
 
 SHOWN_HOSTS = 16
 SHOWN_READS = 3
-PICTURE_WIDTH = 32
+PICTURE_WIDTH, NARROW_PICTURE_WIDTH = 32, 16
+WIDE_CONSOLE = 110
 SECONDS_BEFORE_PROGRESS, SECONDS_BETWEEN_LINES = 1.0, 5.0
 
 
@@ -82,6 +84,15 @@ def _imagined_reads(plan: Plan, files: int, hosts: Sequence[int]) -> list[dict[s
     return shares
 
 
+def print_data_briefly(console: Console, plan: Plan) -> None:
+    """A lone host reads everything, which needs no table."""
+    if plan.hosts > 1:
+        return print_row_plan(console, plan, None)
+    say_prose(console, f"Row plan: {_origin(plan.corpus)}, 1 host")
+    _print_sources(console, plan)
+    _print_notes(console, plan)
+
+
 def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
     if console.quiet:  # finding a row may mean tokenizing another host's data
         return
@@ -90,16 +101,16 @@ def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
         origin, columns = f"{plural(files, 'file')} of equal size", ["share"]
         sizes = {f"file-{index}": 1 for index in range(files)}
     elif corpus := plan.corpus:
-        about = "" if all(source.counted for source in corpus.sources) else "about "
-        origin = f"{about}{plural(corpus.rows, 'row')} in {plural(len(corpus.files), corpus.format + ' file')}"
-        columns = ["rows", "tokens"]
+        origin, columns = _origin(corpus), ["rows", "tokens"]
         for source in corpus.sources:
             sizes |= {file.name: counts.tokens for file, counts in zip(source.files, source.file_counts, strict=True)}
     else:
-        origin, columns = "random tokens", ["rows"]
+        origin, columns = _origin(None), ["rows"]
+    width = PICTURE_WIDTH if console.width >= WIDE_CONSOLE else NARROW_PICTURE_WIDTH
     table = make_table(
         f"Row plan: {origin}, {plural(plan.hosts, 'host')}", "host", *columns, "place in the data", "reads"
     )
+    table.columns[-2].no_wrap = console.width >= 4 * width  # the picture; the files beside it can wrap
     shown = range(plan.hosts) if plan.hosts <= SHOWN_HOSTS else [*range(SHOWN_HOSTS - 1), plan.hosts - 1]
     for host in host_reads(plan, files, shown):
         if host["host"] >= SHOWN_HOSTS:
@@ -110,12 +121,23 @@ def print_row_plan(console: Console, plan: Plan, files: int | None) -> None:
         if len(reads) > SHOWN_READS:
             reads[1:-1] = [f"{len(reads) - 2:,} more files"]
         described = printable("; ".join(reads)) or "nothing"
-        table.add_row(str(host["host"]), *map(_number, amounts), _picture(host["reads"], sizes), described)
+        table.add_row(str(host["host"]), *map(_number, amounts), _picture(host["reads"], sizes, width), described)
     console.print(table)
     if not files:
         _print_sources(console, plan)
+    _print_notes(console, plan)
+
+
+def _origin(corpus: Corpus | None) -> str:
+    if not corpus:
+        return "random tokens"
+    about = "" if all(source.counted for source in corpus.sources) else "about "
+    return f"{about}{plural(corpus.rows, 'row')} in {plural(len(corpus.files), corpus.format + ' file')}"
+
+
+def _print_notes(console: Console, plan: Plan) -> None:
     for note in plan.notes:
-        say(console, note, "yellow")
+        say_prose(console, note, "yellow")
 
 
 def _describe(read: dict[str, Any]) -> str:
@@ -124,17 +146,17 @@ def _describe(read: dict[str, Any]) -> str:
     return f"{Path(read['file']).name} [{_number(read['start'])}, {_number(read['stop'])})"
 
 
-def _picture(reads: list[dict[str, Any]], sizes: dict[str, int]) -> str:
+def _picture(reads: list[dict[str, Any]], sizes: dict[str, int], width: int) -> str:
     """All files end to end, with a block wherever the host reads and a tick where a file begins."""
     starts = dict(zip(sizes, accumulate(sizes.values(), initial=0.0), strict=False))
-    scale = PICTURE_WIDTH / (sum(sizes.values()) or 1)
-    cells = ["·"] * PICTURE_WIDTH
-    for start in list(starts.values())[1:] if len(starts) <= PICTURE_WIDTH // 4 else ():
-        cells[min(int(start * scale), PICTURE_WIDTH - 1)] = "|"
+    scale = width / (sum(sizes.values()) or 1)
+    cells = ["·"] * width
+    for start in list(starts.values())[1:] if len(starts) <= width // 4 else ():
+        cells[min(int(start * scale), width - 1)] = "|"
     for read in reads:
         begin = starts[read["file"]] + read.get("first_token", read["start"])
         end = begin + read.get("tokens", read["stop"] - read["start"])
-        first, last = min(round(begin * scale), PICTURE_WIDTH - 1), min(round(end * scale), PICTURE_WIDTH)
+        first, last = min(round(begin * scale), width - 1), min(round(end * scale), width)
         cells[first : max(last, first + 1)] = "█" * max(last - first, 1)
     return "".join(cells) if sizes else ""
 
@@ -160,17 +182,17 @@ def _print_sources(console: Console, plan: Plan) -> None:
         of_them = f", {scored:,} of them scored" if corpus.exact and scored < corpus.tokens * 0.999 else ""
         steps = plural(min(plan.length.steps, plan.length.epoch_steps or plan.length.steps), "step")
         amount = _amount(corpus, planned, epochs if plan.length.ends_with_data else None)
-        say(console, f"Data: {_tokens(corpus)}{of_them}. In {steps}, the run takes {amount}.")
+        say_prose(console, f"Data: {_tokens(corpus)}{of_them}. In {steps}, the run takes {amount}.")
         for source, tokens in zip(corpus.sources, planned, strict=True) if len(planned) > 1 else ():
             share, passes = tokens / sum(planned), _passes(source, tokens, "it")
-            say(console, f"  {share:.1%} of them from {source.name}, which has {_tokens(source)}: {passes}")
+            say_prose(console, f"  {share:.1%} of them from {source.name}, which has {_tokens(source)}: {passes}")
         if not corpus.exact:
-            say(console, "Tokens beyond data.count_limit are estimated from samples.", "dim")
+            say_prose(console, "Tokens beyond data.count_limit are estimated from samples.", "dim")
     if validation := plan.validation:
         budget = plan.config.train.eval_sequences * plan.config.train.seq_len
         read = "all of them" if validation.tokens <= budget else f"an even sample of up to {budget:,}"
         names = ", ".join(source.name for source in validation.sources)
-        say(console, f"Validation: {_tokens(validation)} in {names}. Each validation reads {read}.")
+        say_prose(console, f"Validation: {_tokens(validation)} in {names}. Each validation reads {read}.")
 
 
 def trained_line(corpus: Corpus, tokens: list[int], finished_epochs: int | None) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from rich import filesize
 from rich.console import Console
 
+from llmtrain.cli.fitting import say_prose
 from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.models.schedule import EMPTY, Schedule
 from llmtrain.models.sharding import Tensor
@@ -13,32 +14,67 @@ from llmtrain.presets.rules import KNOWN_NAMES
 from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.tensors import shard_shape, unused_rules
 
+REPEATED_WORK = "nothing: its devices repeat each other's work"
+
+
+def print_mesh_briefly(console: Console, plan: Plan, hardware: str) -> None:
+    """Only the axes that divide something, and what may be a mistake in the rules."""
+    layout = plan.layout
+    sizes = {
+        axis: _size(size, slices) for (axis, size), slices in zip(layout.mesh, layout.slices, strict=True) if size > 1
+    }
+    shape = " x ".join(f"{axis} {size}" for axis, size in sizes.items())
+    say_prose(console, f"Mesh: {hardware}" + (f", as {shape}" if sizes else ""))
+    for axis in sizes:
+        if not _sharded_names(plan, axis):
+            say_prose(console, f"{axis} shards {REPEATED_WORK}.", "yellow")
+    if sizes:
+        _print_absent_axes(console, plan)
+    if plan.schedule:
+        say_prose(console, _pipeline_title(plan.schedule))
+
 
 def print_mesh(console: Console, plan: Plan, hardware: str) -> None:
     layout, written = plan.layout, plan.config.logical_axis_rules
     table = make_table(f"Mesh: {hardware}", "axis", "size", "shards")
     for (axis, size), slices in zip(layout.mesh, layout.slices, strict=True):
-        names = ", ".join(dict.fromkeys(name for name, axes in written if axis in axes and name in KNOWN_NAMES))
-        names = "" if size == 1 else names or "nothing: its devices repeat each other's work"
-        table.add_row(printable(axis), f"{size}" + f" ({slices} across slices)" * (slices > 1), printable(names))
+        names = "" if size == 1 else _sharded_names(plan, axis) or REPEATED_WORK
+        table.add_row(printable(axis), _size(size, slices), printable(names))
     console.print(table)
 
     inherited = {rule.name: written[rule.written][0] for rule in layout.rules if "_moe" in rule.name}
     for name, parent in inherited.items() if plan.config.model.moe else ():
         if name != parent and layout.get_logical_rule_contents(parent):
             say(console, f"{_dimension(name, layout.get_logical_rule_contents(name))} is inherited from {parent}")
-    if absent := dict.fromkeys(axis for _, axes in written for axis in axes if axis not in plan.config.mesh_axes):
-        say(console, f"The rules also name {', '.join(absent)}; an axis that the mesh lacks has size 1.", "dim")
+    _print_absent_axes(console, plan)
     if plan.schedule:
         _print_pipeline(console, plan, plan.schedule)
+
+
+def _size(size: int, slices: int) -> str:
+    return f"{size} ({slices} across slices)" if slices > 1 else str(size)
+
+
+def _sharded_names(plan: Plan, axis: str) -> str:
+    rules = plan.config.logical_axis_rules
+    return ", ".join(dict.fromkeys(name for name, axes in rules if axis in axes and name in KNOWN_NAMES))
+
+
+def _print_absent_axes(console: Console, plan: Plan) -> None:
+    named = (axis for _, axes in plan.config.logical_axis_rules for axis in axes)
+    if absent := dict.fromkeys(axis for axis in named if axis not in plan.config.mesh_axes):
+        say_prose(console, f"The rules also name {', '.join(absent)}; an axis that the mesh lacks has size 1.", "dim")
+
+
+def _pipeline_title(schedule: Schedule) -> str:
+    microbatches = f"{schedule.microbatches} microbatch{'es' * (schedule.microbatches > 1)}"
+    return f"Pipeline: {microbatches}, {plural(schedule.repeats, 'repeat')}, {schedule.idle_share:.0%} idle"
 
 
 def _print_pipeline(console: Console, plan: Plan, schedule: Schedule) -> None:
     model = plan.config.model
     first = model.first_layer(schedule.stack)
-    microbatches = f"{schedule.microbatches} microbatch{'es' * (schedule.microbatches > 1)}"
-    title = f"Pipeline: {microbatches}, {plural(schedule.repeats, 'repeat')}, {schedule.idle_share:.0%} idle"
-    table = make_table(title, "stage", "layers")
+    table = make_table(_pipeline_title(schedule), "stage", "layers")
     for stage, slots in enumerate(schedule.slots()):
         layers = [str(first + layer) for layer in slots if layer != EMPTY]
         empty = [plural(slots.count(EMPTY), "empty slot")] if EMPTY in slots else []

@@ -1,8 +1,10 @@
+import io
 import json
 import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 
@@ -11,8 +13,10 @@ import yaml
 from commands import invoke
 from formats import write
 from helpers import plan_for
+from rich.console import Console
 
-from llmtrain.cli.progress import loss_curve
+from llmtrain.cli.data_view import print_data_briefly
+from llmtrain.cli.mesh_view import print_mesh_briefly
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import devices
 from llmtrain.trainer.step import Trainer
@@ -51,6 +55,43 @@ def test_bad_input_gets_one_line_and_stays_text(command):
     error = invoke(command, "--dry-run", "data.path=no/[/red]:smile:\x1b[2J", code=2).stderr
     assert "[/red]:smile:\\x1b[2J" in error
     assert error.count("\n") == 1
+
+
+def test_version_names_llmtrain_and_its_libraries():
+    shown = dict(line.split() for line in invoke("--version").stdout.splitlines())
+    assert list(shown)[:2] == ["llmtrain", "jax"]
+    assert shown == {name: version(name) for name in shown}
+
+
+def brief_plan(*overrides, devices=1, hosts=1):
+    console = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=80, height=24)
+    plan = plan_for(*overrides, devices=devices, hosts=hosts)
+    print_mesh_briefly(console, plan, f"{devices} GPUs")
+    print_data_briefly(console, plan)
+    lines = console.file.getvalue().splitlines()
+    assert max(map(len, lines)) <= 80
+    return lines
+
+
+def test_the_brief_plan_has_no_axis_of_size_1_and_no_table_for_one_host():
+    mesh, rows, data, *_ = brief_plan(f"data.path={write('a.jsonl', ['one', 'three'])}", "train.batch_size=1")
+    assert (mesh, rows) == ("Mesh: 1 GPUs", "Row plan: 2 rows in 1 jsonl file, 1 host")
+    assert data.startswith("Data: 10 tokens")
+    mesh, pipeline, *_ = brief_plan("parallelism.tensor=2", "parallelism.stage=2", devices=8)
+    assert mesh == "Mesh: 8 GPUs, as stage 2 x fsdp 2 x tensor 2"
+    assert pipeline.startswith("Pipeline: ")
+
+
+def test_the_brief_plan_warns_of_devices_that_repeat_work():
+    Path("idle.yml").write_text("mesh_axes: [data, spare]\nlogical_axis_rules: [[activation_batch, data]]")
+    job = "custom_mesh_and_rule=idle.yml data_sharding=[[data]] parallelism.spare=2 parallelism.data=2"
+    assert "spare shards nothing: its devices repeat each other's work." in brief_plan(*job.split(), devices=4)
+
+
+def test_each_hosts_picture_stays_whole_at_80_columns():
+    files = [write(f"train-0000{index}-of-00002.jsonl", ["a row"] * 64) for index in range(2)]
+    shown = "\n".join(brief_plan(f"data.path=[{','.join(map(str, files))}]", devices=2, hosts=2))
+    assert "█" * 8 + "|" + "·" * 7 in shown and "·" * 8 + "█" * 8 in shown
 
 
 def test_a_batch_that_does_not_divide_is_refused_with_one_that_does():
@@ -150,11 +191,6 @@ def test_inspect_data_needs_no_vocabulary_for_token_ids():
     report = json.loads(invoke("inspect-data", path, "--json", "train.batch_size=1").stdout)
     assert (report["null_rows"], report["empty_rows"], report["samples"][0][0]) == (1, 1, "2 3")
     assert "row 0 holds the id 70000" in invoke("inspect-data", path, "model.vocab_size=70000", code=2).stderr
-
-
-def test_the_loss_curve_is_scaled_to_its_range():
-    top, *_, bottom = loss_curve([4.0] * 64 + [2.0] * 64).plain.splitlines()
-    assert (top, bottom) == ("  4.000 " + "█" * 32 + " " * 32, "  2.000 " + "█" * 32 + "▁" * 32)
 
 
 def test_the_wheel_holds_only_llmtrain_with_every_module_and_preset():
