@@ -111,7 +111,7 @@ def json_bytes(content: Any) -> bytes:
 
 
 def _find_commit(model: HubName) -> str:
-    failure = HubError(f"{model} is not a path, and the Hugging Face hub has no such model. Check the name.")
+    failure = HubError(f"{model} is neither a path nor a model on the Hugging Face hub. Check the name and revision.")
     try:
         for filename in USUAL_FILES:
             if path := _download(model, filename):

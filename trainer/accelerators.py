@@ -57,7 +57,7 @@ def start_platform() -> str:
 def _tpu_trouble(cause: str | None) -> str:
     if not cause:
         return "JAX has no runtime for it. Install llmtrain[tpu]."
-    return f"its runtime did not start: {cause}. End any other process that holds it, or reinstall llmtrain[tpu]."
+    return f"its runtime did not start ({cause}). End any other process that holds it, or reinstall llmtrain[tpu]."
 
 
 def _gpu_trouble(cause: str | None) -> str:
@@ -74,7 +74,7 @@ def _gpu_trouble(cause: str | None) -> str:
         )
     else:
         fix = "Check that the GPU is free, take other CUDA libraries off LD_LIBRARY_PATH, or reinstall llmtrain[cuda]."
-    return f"JAX's CUDA plugin did not start: {cause}. {fix}"
+    return f"JAX's CUDA plugin did not start ({cause}). {fix}"
 
 
 def _has_gpu() -> bool:

@@ -33,8 +33,8 @@ def test_sixteen_hosts_share_one_row():
     ids=["the same row", "one of three rows in common"],
 )
 def test_hosts_that_hold_the_same_rows_train_as_one_device_does(llmtrain, read_metrics, mesh, devices):
-    path = write("a.jsonl", [f"row {index} " * (1 + index % 5) for index in range(12)])
-    job = ["train", *arguments("llama", "model.layers=1", "train.dtype=float32", sizes(mesh)[-1])]
+    path = write("a.jsonl", [f"row {index} " * (1 + index % 5) for index in range(16)])
+    job = ["train", *arguments("llama", "model.layers=1", "model.width=48", "train.dtype=float32", sizes(mesh)[-1])]
     job += [f"data.path={path}", f"data.eval_path={path}", "data.epochs=1", "train.eval_sequences=3"]
     llmtrain(*job, "run.dir=alone")
     llmtrain(*job, *sizes(mesh), "run.dir=shared", "--hosts", 2, "--devices", devices)
