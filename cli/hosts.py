@@ -17,9 +17,10 @@ from llmtrain.trainer.cluster import Address, join, on_tpu_vm, scheduler, share_
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.local_hosts import run_local_hosts, tell_launcher
 from llmtrain.trainer.run_folder import RunFolder
-from llmtrain.trainer.watchdog import Watchdog
+from llmtrain.trainer.watchdog import Failure, Watchdog
 
 MAX_LOCAL_HOSTS = 256
+NEVER_RESTARTED = (BAD_INPUT, DOES_NOT_FIT, DIVERGED)  # they would only happen again
 
 
 def find_place(hosts: int | None, coordinator: str | None, host_id: int | None) -> Address | str | None:
@@ -39,35 +40,47 @@ def find_place(hosts: int | None, coordinator: str | None, host_id: int | None) 
 def joined(place: Address | str | None, timeout: float, simulate: bool, launched: bool = False) -> Iterator[Hosts]:
     """Inside it, an error on any host ends all of them, with that error's message and exit code."""
     if place is None:
-        yield Hosts()
+        hosts = Hosts()
+        try:
+            yield hosts
+        except Exception as error:
+            raise hosts.error or error  # noqa: B904, as `from` would replace its own cause
         return
 
     def report(message: str, code: int) -> None:
-        with suppress(OSError):
+        with suppress(OSError, SystemExit):  # which rich raises for a closed pipe
             make_console().show_cursor()
+        with suppress(OSError, SystemExit):
             say(make_console(stderr=True), f"Error: {message}", "red")
         if launched:
             tell_launcher(message, code)
 
     _keep_libraries_off_standard_output()
     hosts = join(place, timeout)
-    watchdog = Watchdog(hosts, timeout, report)
+    watchdog = Watchdog(hosts, timeout, _as_failure, report)
     try:
         if not simulate:
             share_gpus(hosts)
         yield hosts
-    except KeyboardInterrupt:
-        watchdog.fail("Stopped before training began.", 130, expected=True)
-    except (BrokenPipeError, SystemExit):  # rich raises the one for the other
-        watchdog.fail("Standard output was closed.", 128 + signal.SIGPIPE, expected=True)
-    except Exception as error:
-        if explained := explain(error):
-            watchdog.fail(*explained, expected=True)
-        if launched or not isinstance(error, RuntimeError | ValueError):  # which collectives raise for a lost host
-            traceback.print_exc()
-        watchdog.fail(f"{type(error).__name__}: {error!s:.1000}", 1, expected=False)
-    hosts.gather()
+        hosts.gather()
+    except (Exception, KeyboardInterrupt, SystemExit) as last:
+        first = hosts.error or last
+        failure = _as_failure(first)
+        if failure.code == 1 and not explain(first) and (launched or not failure.may_be_echo):
+            with suppress(OSError):
+                traceback.print_exception(first)
+        watchdog.fail(first)
     watchdog.close()
+
+
+def _as_failure(error: BaseException) -> Failure:
+    if isinstance(error, KeyboardInterrupt):
+        return Failure("Stopped before training began.", 128 + signal.SIGINT)
+    if isinstance(error, SystemExit) or (isinstance(error, BrokenPipeError) and not error.filename):
+        return Failure("Standard output was closed.", 128 + signal.SIGPIPE)  # rich raises the one for the other
+    if explained := explain(error):
+        return Failure(*explained)
+    return Failure(f"{type(error).__name__}: {error!s:.1000}", 1, isinstance(error, RuntimeError | ValueError))
 
 
 def _keep_libraries_off_standard_output() -> None:
@@ -82,14 +95,18 @@ def launch(
 ) -> None:
     if hosts > MAX_LOCAL_HOSTS:
         raise UserError(f"At most {MAX_LOCAL_HOSTS} hosts run on one machine. shard-plan --hosts plans for more.")
-    for restart in range(1, restarts + 2):
-        code, error = run_local_hosts(command, hosts)
-        if error is None:
-            raise typer.Exit(code)
-        console.show_cursor()
-        if code in (BAD_INPUT, DOES_NOT_FIT, DIVERGED):  # it would only happen again
-            fail(error, code)
-        if restart > restarts or code > 128:
-            after = f"\nLogs: {folder.local / 'logs'}\nResume with: {resume}" if folder.record.exists() else ""
-            fail(error + after, code)
-        say(console, f"{error}\nRestart {restart} of {restarts}, from the last checkpoint.", "yellow")
+    with folder.held() as hold:  # also between launches, or a second job could slip in
+        for restart in range(1, restarts + 2):
+            folder.check_held()
+            code, error = run_local_hosts(command, hosts, hold)
+            if error is None:
+                break
+            console.show_cursor()
+            if code in NEVER_RESTARTED:
+                fail(error, code)
+            if restart > restarts or code > 128:
+                logs = folder.local / "logs"
+                fail(f"{error}\nLogs: {logs}\nResume with: {resume}" if logs.is_dir() else error, code)
+            with suppress(OSError):  # the output may be a file on the disk that filled
+                say(console, f"{error}\nRestart {restart} of {restarts}, from the last checkpoint.", "yellow")
+    raise typer.Exit(code)

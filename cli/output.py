@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import typer
 from rich import box
@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmtrain.presets.errors import Diverged, StoreUnavailable, UserError
+from llmtrain.presets.errors import DISK_FULL, Diverged, UserError, describe
+from llmtrain.presets.retry import may_pass, unavailable
 
 BAD_INPUT, DID_NOT_COMPILE, DOES_NOT_FIT, MAY_RESTART, DIVERGED = 2, 3, 4, 5, 6
 MEMORY_ADVICE = "Raise train.grad_accum, set train.remat=full, use more devices, or choose a smaller model or batch."
@@ -55,15 +56,16 @@ def make_table(title: str, *columns: str) -> Table:
 
 def explain(error: BaseException) -> tuple[str, int] | None:
     """The message and exit code for an error that is no bug."""
-    if isinstance(error, StoreUnavailable):
-        return str(error), MAY_RESTART
     if isinstance(error, Diverged):
         return str(error), DIVERGED
     if isinstance(error, UserError):
-        return str(error), BAD_INPUT
+        return str(error), MAY_RESTART if may_pass(error) else BAD_INPUT
+    if may_pass(error):
+        return str(unavailable(getattr(error, "filename", None), error)), MAY_RESTART
     if isinstance(error, OSError):
-        where = error.filename or "A file"
-        return f"{where}: {error.strerror or error}. Check the path, its permissions and free space.", 1
+        where = f"{error.filename}: " if error.filename else ""
+        advice = "Free some space there" if error.errno in DISK_FULL else "Check the path and its permissions"
+        return f"{where}{describe(error)}. {advice}, and run the command again.", 1
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error).lower()):
         return f"Out of memory. {MEMORY_ADVICE}", DOES_NOT_FIT
     return None
@@ -82,5 +84,6 @@ def short_errors() -> Iterator[None]:
 
 
 def fail(message: str, code: int) -> None:
-    say(make_console(stderr=True), f"Error: {message}", "red")
+    with suppress(OSError):  # the output may be a file on the disk that filled, and the exit code still tells
+        say(make_console(stderr=True), f"Error: {message}", "red")
     raise typer.Exit(code)

@@ -1,27 +1,34 @@
 """The folder that keeps tokenized data between runs. Hosts may share it, and deleting any of it is safe."""
 
-import errno
 import hashlib
+import io
 import os
 import secrets
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from llmtrain.data.files import ReadFailure
 from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import cache_folder, local_path
+from llmtrain.presets.retry import may_pass, retried, unavailable
 
 MAX_BYTES = 32 << 30
 SPARED_SECONDS = 3600  # other hosts of the job have other clocks, and may have started earlier
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
+
+
+class _Draft(io.FileIO):
+    def write(self, content: Any) -> int:
+        """A call that fails has written nothing, so it can be repeated."""
+        return retried(partial(super().write, content))
 
 
 class Cache:
@@ -35,33 +42,29 @@ class Cache:
         """So that of the processes that want an entry, one writes it."""
         from filelock import FileLock
 
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.folder / f"{name}.lock").acquire()
-        except OSError as error:
-            raise self._cannot_write(error) from None
+        with self._writing():
+            self._make_folder()
+            lock = retried(FileLock(self.folder / f"{name}.lock").acquire)
         with lock:
             yield
 
     @contextmanager
     def create(self, name: str | None) -> Iterator[BinaryIO]:
         """An entry that appears once it is whole. One without a name is gone once its last reader has closed it."""
-        draft = self.folder / f"{name}.{secrets.token_hex(4)}.draft"  # its own, as locks may not reach other hosts
+        draft = self.folder / f"{name}.{secrets.token_hex(8)}.draft"  # its own, as locks may not reach other hosts
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            file = draft.open("w+b") if name else tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
-        except OSError as error:
-            raise self._cannot_write(error) from None
-        try:
-            with file:
-                yield file
-            if name:
-                with suppress(FileNotFoundError):  # the cache was deleted meanwhile
-                    draft.replace(self.folder / name)
-        except OSError as error:  # any other kind comes from reading the data
-            raise (self._cannot_write(error) if error.errno in DISK_FULL else error) from None
+            with self._writing():
+                self._make_folder()
+                with io.BufferedRandom(retried(lambda: _Draft(draft, "w+"))) as file:
+                    if not name:
+                        draft.unlink(missing_ok=True)
+                    yield file
+                if name:
+                    with suppress(FileNotFoundError):  # the cache was deleted meanwhile
+                        retried(lambda: draft.replace(self.folder / name))
         finally:
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.unlink()
 
     def mark_used(self, name: str) -> None:
         with suppress(OSError):  # it may be gone, or another user's
@@ -82,5 +85,17 @@ class Cache:
                 if is_old and (held > MAX_BYTES or path.suffix == ".draft"):  # a killed job leaves its drafts
                     path.unlink()
 
-    def _cannot_write(self, error: OSError) -> UserError:
-        return UserError(f"Cannot write to {self.folder}: {error.strerror}. Set data.cache_dir to another folder.")
+    def _make_folder(self) -> None:
+        retried(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, ReadFailure) or error.errno is None:  # from reading the data
+                raise
+            if may_pass(error):
+                raise unavailable(self.folder, error) from error
+            message = f"Cannot write to {self.folder}: {error.strerror}. Set data.cache_dir to another folder."
+            raise UserError(message) from None

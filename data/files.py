@@ -7,10 +7,13 @@ import posixpath
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
+
+from llmtrain.presets.errors import describe
+from llmtrain.presets.retry import may_pass, retried
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -72,10 +75,9 @@ class DataFile:
 
     def now(self) -> "DataFile":
         """The file as the store describes it at this moment. Raises FileNotFoundError if it is gone."""
-        with self.requesting():
-            self.fs.invalidate_cache(self.path)
-            with suppress(FileNotFoundError):
-                return replace(DataFile.at(self.fs, self.path), known_rows=self.known_rows)
+        self.fs.invalidate_cache(self.path)
+        if file := self.sibling(self.path):
+            return replace(file, known_rows=self.known_rows)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name)
 
     def version(self) -> tuple[int, str | int]:
@@ -83,8 +85,12 @@ class DataFile:
         return self.size, self.stamp or self.sampled_checksum()
 
     def sibling(self, path: str) -> "DataFile | None":
-        with self.requesting(), suppress(FileNotFoundError):
-            return DataFile.at(self.fs, path)
+        with self.requesting():
+            try:
+                return retried(lambda: DataFile.at(self.fs, path))
+            except FileNotFoundError as error:
+                if may_pass(error):
+                    raise
         return None
 
     def read_bytes(self, start: int, stop: int) -> bytes:
@@ -93,7 +99,7 @@ class DataFile:
         if start >= stop:
             return b""
         with self.requesting():
-            content = self.fs.cat_file(self.path, start=start, end=stop)
+            content = retried(lambda: self.fs.cat_file(self.path, start=start, end=stop))
         return content[start:stop] if len(content) > stop - start else content  # a web server may ignore the range
 
     def sampled_checksum(self) -> int:
@@ -101,12 +107,16 @@ class DataFile:
         if self.size <= SAMPLES * SAMPLE_BYTES:
             return zlib.crc32(self.read_bytes(0, self.size))
         starts = [(self.size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
-        with self.requesting():
+
+        def read_samples() -> bytes:
             samples = self.fs.cat_ranges([self.path] * SAMPLES, starts, [start + SAMPLE_BYTES for start in starts])
             for sample in samples:
                 if isinstance(sample, Exception):
                     raise sample
-        return zlib.crc32(b"".join(samples), self.size % 2**32)
+            return b"".join(samples)
+
+        with self.requesting():
+            return zlib.crc32(retried(read_samples), self.size % 2**32)
 
     @contextmanager
     def open(self, offset: int = 0, codec: str | None = None, stop: int | None = None) -> Iterator[io.BufferedReader]:
@@ -125,8 +135,7 @@ class DataFile:
         try:
             yield
         except Exception as error:
-            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {' '.join(str(error).split())}"
-            raise ReadFailure(getattr(error, "errno", None) or errno.EIO, reason, self.name) from error
+            raise ReadFailure(getattr(error, "errno", None), describe(error), self.name) from error
 
 
 class RangeStream(io.RawIOBase):

@@ -1,8 +1,13 @@
 """The error that the command line shows without a traceback."""
 
 import difflib
+import errno
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
@@ -26,6 +31,25 @@ def naming(path: object) -> Iterator[None]:
         if error.filename is None:
             error.strerror, error.filename = error.strerror or first_line(error), str(path)
         raise
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, the one that it was raised from, and so on."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def describe(error: BaseException) -> str:
+    """A few words on what first went wrong with a read or a write. Timeouts often have none of their own."""
+    root = causes(error)[-1]
+    if isinstance(root, FileNotFoundError):  # remote file systems give only the path
+        return os.strerror(errno.ENOENT)
+    text = getattr(root, "strerror", None) or re.sub(r" \[\w+( locations)?='.*", "", str(root), flags=re.DOTALL)
+    if not text and any(isinstance(cause, TimeoutError) for cause in causes(error)):
+        return "The request timed out"
+    return " ".join(text.split())[:300].rstrip(".") or type(root).__name__
 
 
 def first_line(error: Exception) -> str:

@@ -1,64 +1,86 @@
-"""What a run folder needs in an object store, which has no locks and cannot append to a file."""
+"""The lease on a run folder in an object store, which has no locks."""
 
 import secrets
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+from llmtrain.presets import retry
+
 RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 45.0
-FREE = b"free"
+FREE = (b"", b"free")  # no object, or the one that a run of format 1 leaves
+
+
+def open_store(url: str) -> Any:
+    """The objects below a gs:// folder. TensorStore would read a URL's `%`, `#` and `?` as syntax."""
+    import tensorstore
+
+    bucket, _, folder = url.removeprefix("gs://").partition("/")
+    context = {"gcs_request_retries": {"max_retries": 1, "initial_delay": "0.5s"}}  # by default, 32 over 15 minutes
+    spec = {"driver": "gcs", "bucket": bucket, "path": folder and f"{folder}/", "context": context}
+    return tensorstore.KvStore.open(spec).result()
 
 
 class Lease:
     """An object that its holder keeps rewriting. Each write names the version it replaces, so only one job wins.
 
-    No clocks are compared: a job that wants the lease watches whether it still changes.
+    The object starts with its holder's name. So a job knows its own write when the reply was lost, and several threads
+    or processes of a job can renew it. No clocks are compared: a job that wants the lease watches whether it changes.
     """
 
-    def __init__(self, store: Any, key: str) -> None:
+    def __init__(self, store: Any, key: str, holder: str) -> None:
         """`store` is a TensorStore key-value store."""
-        self.store, self.key = store, key
+        self.store, self.key, self._holder = store, key, holder.encode()
         self._version = b""
-        self.is_lost = False
-        self._released = threading.Event()
-        self._writing = threading.Lock()
+        self._lost = False
+        self._asked_at = 0.0  # by the wall clock, as the monotonic one stands still while a machine sleeps
 
-    def acquire(self, meanwhile: Callable[[], None]) -> bool:
-        found = self.store.read(self.key).result()
+    def acquire(self) -> bool:
+        found = retry.retried(self._read)
         deadline = time.monotonic() + EXPIRY_SECONDS
-        while found.value not in (b"", FREE) and time.monotonic() < deadline:
+        while found.value not in FREE and not self._is_own(found) and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)
-            before, found = found, self.store.read(self.key).result()
-            if found.value not in (FREE, before.value):
+            before, found = found, retry.retried(self._read)
+            if found.value not in (*FREE, before.value):
                 return False
         self._version = found.stamp.generation
-        if not self.renew():
-            return False
-        threading.Thread(target=self._repeat, args=[self.renew], daemon=True).start()
-        threading.Thread(target=self._repeat, args=[meanwhile, 6], daemon=True).start()
-        return True
+        return retry.retried(self.renew)
 
     def renew(self) -> bool:
-        """False once another job has taken the lease."""
-        return self._write(secrets.token_hex(16).encode())
+        """False once another job has taken the lease, even if that job has ended since."""
+        return self._write(b"%s %s" % (self._holder, secrets.token_hex(8).encode()))
+
+    def is_lost(self) -> bool:
+        """Asks the store only after a suspension. A store that is out of reach leaves the answer as it was."""
+        if abs(time.time() - self._asked_at) > EXPIRY_SECONDS / 2:
+            try:
+                self.renew()
+            except Exception as error:
+                if not retry.may_pass(error):
+                    raise
+        return self._lost
 
     def release(self) -> None:
-        self._released.set()
-        with suppress(ValueError):  # it expires by itself
-            self._write(FREE)
+        retry.retried(lambda: self._write(None))
 
-    def _write(self, value: bytes) -> bool:
-        with self._writing:
-            if value != FREE and self._released.is_set():
-                return False
-            version = self.store.write(self.key, value, if_equal=self._version).result().generation
-            self._version = version or self._version
-            self.is_lost = not version
-            return bool(version)
+    def _write(self, value: bytes | None) -> bool:
+        """None removes the object."""
+        began = time.time()
+        try:
+            while not self._lost:
+                written = self.store.write(self.key, value, if_equal=self._version).result(retry.REQUEST_SECONDS)
+                if written.generation and value:
+                    self._version = written.generation
+                    return True
+                if not written.generation and self._is_own(found := self._read()):
+                    self._version = found.stamp.generation
+                else:
+                    self._lost = True
+            return False
+        finally:
+            self._asked_at = began
 
-    def _repeat(self, work: Callable[[], Any], periods: int = 1) -> None:
-        while not self._released.wait(periods * RENEW_SECONDS):
-            with suppress(Exception):  # a store that stays out of reach fails the next checkpoint, which reports it
-                work()
+    def _read(self) -> Any:
+        return self.store.read(self.key).result(retry.REQUEST_SECONDS)
+
+    def _is_own(self, found: Any) -> bool:
+        return found.value.partition(b" ")[0] == self._holder

@@ -3,7 +3,8 @@
 import json
 import math
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 FOREVER_MS = 20 * 86_400_000  # the watchdog ends a wait, since it can say who is missing
@@ -17,6 +18,7 @@ class Hosts:
         self.progress = 0  # how many of the points that every host passes this one has reached
         self.training = False
         self.patience = math.inf  # the seconds for work outside training that all are doing, such as compiling
+        self.error: Exception | None = None  # what this host is cleaning up after
         self._round = 0
         self._last_key: str | None = None
         self.names = self.gather(socket.gethostname())
@@ -29,6 +31,15 @@ class Hosts:
         names = [f"{index} ({self.names[index]})" for index in sorted(indices)]
         more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
         return f"Host{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
+
+    @contextmanager
+    def noting_error(self) -> Iterator[None]:
+        """Goes inside any cleanup, so that one which waits or fails can neither hold up an error nor replace it."""
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+            raise
 
     def gather(self, value: Any = None) -> dict[int, Any]:
         """Waits for every host, and returns by host the JSON values that are not None."""

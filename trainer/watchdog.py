@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from llmtrain.trainer.hosts import Hosts
 
@@ -20,16 +20,33 @@ BEAT_SECONDS = 1.0
 SILENT_BEATS = 60
 JUDGES = 2  # host 0 may be the one that hangs
 SLOW_WORK_TIMEOUTS = 6
-BEATS, FAILURES = "llmtrain/beat/", "llmtrain/failure/"
+CLEANUP_BEATS = 6  # how long a host's cleanup may keep its error from the others
+BEATS, ERRORS, FAILURES = "llmtrain/beat/", "llmtrain/error/", "llmtrain/failure/"
+
+
+class Failure(NamedTuple):
+    message: str
+    code: int
+    may_be_echo: bool = False  # of a lost host, as the error of a collective is
 
 
 class Watchdog:
-    def __init__(self, hosts: Hosts, timeout: float, report: Callable[[str, int], None]) -> None:
-        self.hosts, self.timeout, self.report = hosts, timeout, report
+    """A host posts its error under ERRORS while it cleans up, and under FAILURES to end the job."""
+
+    def __init__(
+        self,
+        hosts: Hosts,
+        timeout: float,
+        explain: Callable[[BaseException], Failure],
+        report: Callable[[str, int], None],
+    ) -> None:
+        self.hosts, self.timeout, self.explain, self.report = hosts, timeout, explain, report
         self._unanswered = 0
+        self._failing = False
         self._ending = threading.Lock()
         self._closed = threading.Event()
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._await_answers)]
+        duties = (self._beat, self._await_answers, self._await_cleanup)
+        self._threads = [threading.Thread(target=duty, daemon=True) for duty in duties]
         for thread in self._threads:
             thread.start()
 
@@ -38,17 +55,47 @@ class Watchdog:
         for thread in self._threads:
             thread.join()
 
-    def fail(self, message: str, code: int, expected: bool) -> NoReturn:
-        """Ends the job for an error on this host. One that is not `expected` may only be the echo of a lost host."""
+    def fail(self, error: BaseException) -> NoReturn:
+        """Ends the job for an error on this host."""
+        self._failing = True
+        hosts, failure = self.hosts, self.explain(error)
+        if failure.may_be_echo and hosts.count > 1:
+            self._end_if_a_host_is_lost()
+        elif not hosts.is_first:
+            self._give_way(failure)
+        self._end(self._signed(failure, hosts.index), failure.code)
+
+    def _signed(self, failure: Failure, host: int) -> str:
+        if host == 0 and not failure.may_be_echo:
+            return failure.message
+        return f"{self.hosts.name([host])}: {failure.message}"
+
+    def _give_way(self, failure: Failure) -> None:
+        """An error that all hosts have is the first host's to report, once it has freed the run's folder."""
+        with suppress(RuntimeError):
+            self.hosts.post(ERRORS, failure)
+            time.sleep(2 * BEAT_SECONDS)
+            while 0 in self.hosts.read(ERRORS):
+                time.sleep(BEAT_SECONDS)
+
+    def _end_if_a_host_is_lost(self) -> None:
         hosts = self.hosts
-        if not expected and hosts.count > 1:
+        try:
             before = hosts.read(BEATS)
             time.sleep(5 * BEAT_SECONDS)
-            if silent := [host for host, beat in hosts.read(BEATS).items() if beat == before.get(host)]:
-                self._end(f"{hosts.name(silent)} stopped answering.", HOST_LOST)
-        elif not hosts.is_first:
-            time.sleep(2 * BEAT_SECONDS)  # an error that all hosts have is the first host's to report
-        self._end(message if hosts.is_first and expected else f"{hosts.name([hosts.index])}: {message}", code)
+            silent = [host for host, beat in hosts.read(BEATS).items() if beat == before.get(host)]
+        except RuntimeError:  # the store went with the first host
+            silent = [0]
+        self._end_if_a_host_has_erred()
+        if silent:
+            self._end(f"{hosts.name(silent)} stopped answering.", HOST_LOST)
+
+    def _end_if_a_host_has_erred(self) -> None:
+        """Its error is then the cause of a silence, a stall or a broken collective."""
+        with suppress(RuntimeError):
+            for host, posted in self.hosts.read(ERRORS).items():
+                failure = Failure(*posted)
+                self._end(self._signed(failure, host), failure.code)
 
     def _end(self, message: str, code: int, tell: bool = True) -> NoReturn:
         self._ending.acquire()
@@ -66,9 +113,12 @@ class Watchdog:
         for beat in count():
             with suppress(RuntimeError):  # which leaves the beat unanswered
                 hosts.post(BEATS, [beat, hosts.progress, hosts.training])
+                if hosts.error and not (own := self.explain(hosts.error)).may_be_echo:
+                    hosts.post(ERRORS, own)
                 for message, code in hosts.read(FAILURES).values():
                     self._end(message, code, tell=False)
                 if hosts.index < JUDGES and (verdict := judge.verdict(hosts.read(BEATS))):
+                    self._end_if_a_host_has_erred()
                     self._end(verdict, HOST_LOST)
                 self._unanswered = 0
             if self._closed.wait(BEAT_SECONDS):
@@ -79,6 +129,13 @@ class Watchdog:
             self._unanswered += 1
             if self._unanswered > min(self.timeout, SILENT_BEATS) + 1 and not self.hosts.is_first:
                 self._end(f"{self.hosts.name([0])} stopped answering.", HOST_LOST, tell=False)
+
+    def _await_cleanup(self) -> None:
+        """A lone host keeps nobody waiting, and its cleanup finishes the save in progress."""
+        beats = 0
+        while self.hosts.count > 1 and not self._closed.wait(BEAT_SECONDS):
+            if self.hosts.error and not self._failing and (beats := beats + 1) >= CLEANUP_BEATS:
+                self.fail(self.hosts.error)
 
 
 class Judge:

@@ -2,19 +2,39 @@
 
 import json
 import re
+import sys
 import threading
 from contextlib import contextmanager
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+SILENCE = "silence"  # the request is neither applied nor answered
+LOST_REPLY = "lost reply"  # the request is applied, and the connection then closes
+SILENT_SECONDS = 120
 
 
 class Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = urlsplit(self.path)
-        with self.server.lock:
-            status, content, headers = self.answer(url.path, dict(parse_qsl(url.query)), body)
+        query = dict(parse_qsl(url.query))
+        name = unquote(url.path.partition("/o/")[2]) or query.get("name") or query.get("prefix", "")
+        if query.get("uploadType") == "multipart":
+            name, body = re.search(rb'"name": (".*?"(?<!\\")).*?\n--.*?\n\n(.*)\n--', body, re.DOTALL).groups()
+            name = json.loads(name)
+        fault = self.server.fault(self.command, name)
+        if fault == SILENCE:
+            self.server.closed.wait(SILENT_SECONDS)
+            return
+        if isinstance(fault, int):
+            status, content, headers = fault, {"error": {"code": fault, "message": HTTPStatus(fault).phrase}}, {}
+        else:
+            with self.server.lock:
+                status, content, headers = self.answer(url.path, query, name, body)
+        if fault == LOST_REPLY:
+            return
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for name, value in {"Content-Length": len(content), "Content-Type": "application/json", **headers}.items():
@@ -37,19 +57,15 @@ class Handler(BaseHTTPRequestHandler):
             "generation": str(generation),
         }
 
-    def answer(self, path, query, body):
+    def answer(self, path, query, name, body):
         objects = self.server.objects
         if path.startswith("/batch"):
             names = [unquote(name) for name in re.findall(r"DELETE \S*/o/(\S+)", body.decode())]
             parts = [f"--b\nHTTP/1.1 {204 if objects.pop(name, None) else 404} \n" for name in names]
             return 200, "".join([*parts, "--b--"]).encode(), {"Content-Type": "multipart/mixed; boundary=b"}
-        name = unquote(path.partition("/o/")[2]) or query.get("name")
-        if query.get("uploadType") == "multipart":
-            name, body = re.search(rb'"name": "(.*?)".*?\n--.*?\n\n(.*)\n--', body, re.DOTALL).groups()
-            name = name.decode()
         if query.get("uploadType") == "resumable":
             return 200, {}, {"Location": f"http://{self.headers['Host']}/upload?name={quote(name)}&upload_id=1"}
-        if not name:
+        if self.command == "GET" and "/o/" not in path:
             prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
             rests = [each.removeprefix(prefix) for each in sorted(objects) if each.startswith(prefix)]
             nested = [rest for rest in rests if delimiter and "/" in rest]
@@ -81,13 +97,21 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # a client that gave up, or was killed
+            super().handle_error(request, address)
+
 
 @contextmanager
-def fake_bucket():
-    """Yields gs://bucket's objects, and the variables that send every client there and to no credential server."""
+def fake_bucket(fault=lambda method, name: None):
+    """Yields gs://bucket's objects, and the variables that send every client there and to no credential server.
+
+    `fault` gets each request's method and object or prefix, and returns None, SILENCE, LOST_REPLY or an HTTP code.
+    """
     with Server(("127.0.0.1", 0), Handler) as server:
         server.objects, server.generations, server.lock = {}, count(1), threading.Lock()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.fault, server.closed = fault, threading.Event()
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
         variables = dict.fromkeys(["STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"], f"http://{address}")
         variables |= dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"], address)
@@ -101,4 +125,5 @@ def fake_bucket():
         try:
             yield server.objects, variables
         finally:
+            server.closed.set()
             server.shutdown()

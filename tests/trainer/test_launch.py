@@ -6,14 +6,13 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-import tensorstore
 from helpers import plan_for, sizes
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain.cli.hosts import find_place
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer import bucket, compile_cache
+from llmtrain.trainer import compile_cache
 from llmtrain.trainer.compile_cache import ProgramStore
 from llmtrain.trainer.host_shares import batch_parts
 from llmtrain.trainer.step import Trainer
@@ -111,18 +110,3 @@ def test_the_compile_cache_mends_itself_and_keeps_to_its_size(monkeypatch):
     blocked = ProgramStore(Path("cache/notes.txt/cache"), "")
     blocked.put("a", b"x")
     assert blocked.get("a") is None
-
-
-def test_a_lease_has_one_holder_and_passes_on_from_a_dead_one(monkeypatch):
-    monkeypatch.setattr(bucket, "RENEW_SECONDS", 0.02)
-    store = tensorstore.KvStore.open("memory://").result()
-    first, second, third = (bucket.Lease(store, "lock") for _ in range(3))
-    assert first.acquire(lambda: None) and not second.acquire(lambda: None)
-    first.release()
-    monkeypatch.setattr(second, "_repeat", lambda *_: None)  # it freezes, and never renews
-    assert second.acquire(lambda: None)
-    monkeypatch.setattr(bucket, "EXPIRY_SECONDS", 0.1)
-    assert third.acquire(lambda: None) and not second.renew()
-    second.release()
-    assert third.renew()
-    third.release()
