@@ -87,10 +87,10 @@ class Background:
         if hosts.count > 1:
             client.key_value_set(f"{keys}all", json.dumps(fault))
             client.key_value_delete(f"{self._keys}{self._round - 1}/")  # every host has read those
+        self._adopt(fault)
         if fault:
             with suppress(Exception):
                 on_error()
-        self._adopt(fault)
 
     def _adopt(self, fault: list[Any] | None) -> None:
         if fault and not self.error:

@@ -6,14 +6,12 @@ Only the host that holds the run's folder calls these.
 
 import os
 import re
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import tensorstore as ts
-
-from llmtrain.trainer.checkpoint_format import WHOLE_MARK, files_in
+from llmtrain.trainer.checkpoint_files import delete_folder, files_in, objects_in
+from llmtrain.trainer.checkpoint_format import WHOLE_MARK
 from llmtrain.trainer.run_folder import RunFolder
 
 DRAFT = ".orbax-checkpoint-tmp"  # so Orbax's readers pass over it too
@@ -32,11 +30,12 @@ def commit(folder: RunFolder, step: int) -> None:
 
 def remove(folder: RunFolder, step: int) -> None:
     path = folder.checkpoints / str(step)
+    folder.confirm_held()
     if folder.in_bucket:
         files_in(path).write(WHOLE_MARK, None).result()
     elif path.exists():
         _rename(path, draft_path(folder, step).name)
-    _delete(folder, draft_path(folder, step))
+    delete_folder(draft_path(folder, step))
 
 
 def clear_drafts(folder: RunFolder) -> None:
@@ -44,23 +43,25 @@ def clear_drafts(folder: RunFolder) -> None:
     if not folder.in_bucket:
         folder.checkpoints.mkdir(parents=True, exist_ok=True)
     whole = {str(step) for step in folder.saved_steps()}
-    for name in _names(folder):
-        if re.fullmatch(rf"[0-9]+({re.escape(DRAFT)}.*)?", name) and name not in whole:
-            _delete(folder, folder.checkpoints / name)
+    for name in folder.names_in(folder.checkpoints):
+        if re.fullmatch(rf"(0|[1-9][0-9]*)({re.escape(DRAFT)}.*)?", name) and name not in whole:
+            folder.confirm_held()  # or it may be another job's save in flight
+            delete_folder(folder.checkpoints / name)
 
 
 def set_aside(folder: RunFolder, step: int, why: str) -> str:
     """Returns the new name."""
     path, stem = folder.checkpoints / str(step), f"{step}.{why}-{time.strftime('%Y%m%d-%H%M%S')}"
-    namesakes = sum(name.startswith(stem) for name in _names(folder))
+    namesakes = sum(name.startswith(stem) for name in folder.names_in(folder.checkpoints))
     aside = f"{stem}-{namesakes + 1}" if namesakes else stem
     if not folder.in_bucket:
         _rename(path, aside)
         return aside
     import fsspec
 
-    bucket = fsspec.filesystem("gcs")  # which copies inside the store. Its `rename` would take the path for a pattern.
-    keys = [key.decode() for key in files_in(path).list().result() if not key.endswith(b"/")]
+    folder.confirm_held()
+    bucket = fsspec.filesystem("gs")  # which copies inside the store. Its `rename` would take the path for a pattern.
+    keys = objects_in(path)
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(lambda key: bucket.cp_file(f"{path}/{key}", f"{path.parent}/{aside}/{key}"), keys))
     remove(folder, step)
@@ -68,23 +69,8 @@ def set_aside(folder: RunFolder, step: int, why: str) -> str:
 
 
 def names_set_aside(folder: RunFolder) -> list[str]:
-    return [name for name in _names(folder) if re.match(r"[0-9]+\.(damaged|diverged)-", name)]
-
-
-def _names(folder: RunFolder) -> list[str]:
-    try:
-        return sorted(path.name for path in folder.checkpoints.iterdir())
-    except FileNotFoundError:
-        return []
-
-
-def _delete(folder: RunFolder, path: Path) -> None:
-    if folder.in_bucket:
-        files_in(path).delete_range(ts.KvStore.KeyRange()).result()
-    elif path.is_symlink():  # to a checkpoint that is someone else's to delete
-        path.unlink()
-    elif path.exists():
-        shutil.rmtree(path)
+    names = folder.names_in(folder.checkpoints)
+    return sorted(name for name in names if re.match(r"[0-9]+\.(damaged|diverged)-", name))
 
 
 def _rename(path: Path, name: str) -> None:

@@ -4,18 +4,13 @@ They are read and written with TensorStore. Orbax itself takes a path for a glob
 one host's part of a save.
 """
 
-import atexit
 import json
 import math
-import re
-import shutil
-import tempfile
 import zlib
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +18,7 @@ import numpy as np
 import tensorstore as ts
 from jax import Array, lax
 
-from llmtrain.presets.retry import retried
+from llmtrain.trainer.checkpoint_files import CONTEXT, delete_folder, files_in, results, retried_in_store, url_of
 
 Index = tuple[slice, ...]
 
@@ -33,12 +28,6 @@ HOST_STORE = "ocdbt.process_"
 MAX_CHUNK_BYTES = 2**28
 MIN_SLICE_BYTES = 2**20
 READ_BYTES = 2**32  # of host memory, for the arrays that are read at once
-CONTEXT = {
-    "file_io_concurrency": {"limit": 128},
-    "cache_pool#index": {"total_bytes_limit": 10**8},
-    # By default a bucket that is down is asked for a quarter of an hour.
-    "gcs_request_retries": {"max_retries": 3, "initial_delay": "0.25s", "max_delay": "1s"},
-}
 WRITING = {
     "config": {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8, "manifest_kind": "single"},
     "assume_config": True,
@@ -61,40 +50,9 @@ def position_checksum(position: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(position, sort_keys=True).encode())
 
 
-def _url(folder: Path) -> str:
-    """Quoted, so that any name is taken as it is."""
-    if str(folder).startswith("gs://"):
-        return f"gs://{quote(str(folder).removeprefix('gs://'))}/"
-    path = folder.resolve()
-    # TensorStore takes no name that is not UTF-8, or that ends like its own lock files.
-    refused = [each for each in path.parents if re.search(r"[\ud800-\udfff]|\.__lock$", each.name)]
-    if refused:
-        path = _link_to(refused[0]) / path.relative_to(refused[0])
-    return f"{path.as_uri()}/"
-
-
-@cache
-def _link_to(folder: Path) -> Path:
-    link = Path(tempfile.mkdtemp(prefix="llmtrain-")) / "link"
-    link.symlink_to(folder)
-    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
-    return link
-
-
-def files_in(folder: Path) -> ts.KvStore:
-    return ts.KvStore.open(_url(folder), context=ts.Context(CONTEXT)).result()
-
-
 def _open_store(base: str | dict[str, Any], context: ts.Context, **options: Any) -> ts.KvStore:
     spec = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", **options}
     return ts.KvStore.open(spec, context=context).result()
-
-
-def _results(futures: list[Any]) -> list[Any]:
-    """Raises only once all have ended, so that none is still at work during the next attempt."""
-    for future in futures:
-        future.exception()
-    return [future.result() for future in futures]
 
 
 class HostPart(NamedTuple):
@@ -154,8 +112,8 @@ def write_parts(checkpoint: Path, host: int, parts: dict[str, HostPart]) -> None
     folder = checkpoint / "state" / f"{HOST_STORE}{host}"
     # Nothing reads a draft, so its files need no rename, which is slow on a mounted bucket.
     context = ts.Context(CONTEXT | {"file_io_locking": {"mode": "non_atomic"}})
-    files_in(folder).delete_range(ts.KvStore.KeyRange()).result()
-    store, transaction = _open_store(_url(folder), context, **WRITING), ts.Transaction(atomic=True)
+    delete_folder(folder)
+    store, transaction = _open_store(url_of(folder), context, **WRITING), ts.Transaction(atomic=True)
     writes = []
     for name, part in parts.items():
         # Compression would save a fourteenth of the bytes, for more CPU time than all the rest of a save.
@@ -165,19 +123,21 @@ def write_parts(checkpoint: Path, host: int, parts: dict[str, HostPart]) -> None
             kvstore=store / f"{name}/",
             dtype=part.dtype,
             open=True,
-            create=host == 0,
-            assume_metadata=host != 0,
+            assume_metadata=True,
             context=context,
             transaction=transaction,
         ).result()
+        if host == 0:  # with `create`, a write whose reply was lost would fail as ALREADY_EXISTS
+            described = json.dumps(array.spec().to_json()["metadata"])
+            writes.append(store.with_transaction(transaction).write(f"{name}/.zarray", described))
         writes += [array[at].write(piece, can_reference_source_data_indefinitely=True) for at, piece in part.pieces]
-    _results(writes)
+    results(writes)
     transaction.commit_sync()
 
-    store = _open_store(_url(folder), ts.Context(CONTEXT))
+    store = _open_store(url_of(folder), ts.Context(CONTEXT))
     sizes = {name: math.prod(_chunk_shape(part)) * part.dtype.itemsize for name, part in parts.items()}
     chunks = _chunks(store)
-    _results([store.read(key, byte_range=slice(sizes[name] - 1, sizes[name])) for key, name in chunks.items()])
+    results([store.read(key, byte_range=slice(sizes[name] - 1, sizes[name])) for key, name in chunks.items()])
 
 
 def _chunks(store: ts.KvStore) -> dict[str, str]:
@@ -189,13 +149,13 @@ def _chunks(store: ts.KvStore) -> dict[str, str]:
 def _merge(merged: ts.KvStore, stores: list[ts.KvStore]) -> None:
     """Makes an index that points into the hosts' stores. No chunk is copied."""
     transaction = ts.Transaction(atomic=True)
-    _results([store.experimental_copy_range_to(merged.with_transaction(transaction)) for store in stores])
+    results([store.experimental_copy_range_to(merged.with_transaction(transaction)) for store in stores])
     transaction.commit_sync()
 
 
 def write_index(checkpoint: Path, hosts: int, sums: dict[str, int], position: dict[str, Any]) -> None:
     """All that is left to write, once every host has written its store."""
-    state, context = _url(checkpoint / "state"), ts.Context(CONTEXT)
+    state, context = url_of(checkpoint / "state"), ts.Context(CONTEXT)
     stores = [_open_store(f"{state}{HOST_STORE}{host}/", context) for host in range(hosts)]
     _merge(_open_store(state, context, **WRITING), stores)
     array = {"value_type": "np.ndarray", "skip_deserialize": False}
@@ -214,23 +174,22 @@ def write_index(checkpoint: Path, hosts: int, sums: dict[str, int], position: di
         **{f"{item}/{WHOLE_MARK}": {} for item in ("state", "data", "checksums")},
     }
     files = files_in(checkpoint)
-    _results([files.write(name, json.dumps(content)) for name, content in contents.items()])
+    results([files.write(name, json.dumps(content)) for name, content in contents.items()])
 
 
 class StoredCheckpoint:
-    """Reads one, and never writes to it. Damage raises a ValueError, or the error of a missing file."""
+    """Reads one, and never writes to it. Damage raises a ValueError."""
 
     def __init__(self, path: Path) -> None:
         self._files, self._context = files_in(path), ts.Context(CONTEXT)
         self.checksums: dict[str, int] = self._read_json("checksums/metadata")
         self.names = [name for name in self.checksums if name != POSITION]
-        state = _url(path / "state")
+        state = url_of(path / "state")
         if self._files.read("state/manifest.ocdbt").result().state == "value":
             self._store = _open_store(state, self._context)
             return
         # Under a path with glob characters, format 1 got no index. It is made in memory.
-        keys = (self._files / "state/").list().result()
-        host_stores = sorted({key.decode().partition("/")[0] for key in keys if key.startswith(HOST_STORE.encode())})
+        host_stores = [each.name for each in (path / "state").iterdir() if each.name.startswith(HOST_STORE)]
         base = {"driver": "kvstack", "layers": [{"base": state}, {"base": "memory://d/", "prefix": "d/"}]}
         self._store = _open_store(base, self._context, manifest="memory://manifest/", **WRITING)
         _merge(self._store, [_open_store(base | {"path": f"{name}/"}, self._context) for name in host_stores])
@@ -238,7 +197,7 @@ class StoredCheckpoint:
     def _read_json(self, name: str) -> dict[str, Any]:
         found = self._files.read(name).result()
         if found.state != "value":
-            raise FileNotFoundError(f"{name} is missing")
+            raise ValueError(f"{name} is missing")
         try:
             return {**json.loads(found.value)}
         except (ValueError, TypeError):
@@ -253,7 +212,7 @@ class StoredCheckpoint:
     def open(self, names: list[str]) -> dict[str, ts.TensorStore]:
         spec = {"driver": "zarr", "fill_missing_data_reads": False}
         opening = [ts.open(spec, kvstore=self._store / f"{name}/", read=True, context=self._context) for name in names]
-        return dict(zip(names, _results(opening), strict=True))
+        return dict(zip(names, results(opening), strict=True))
 
     def check_complete(self) -> None:
         """Reads the index and the small files, and no chunk."""
@@ -284,7 +243,7 @@ def read_arrays(stored: dict[str, ts.TensorStore], wanted: dict[str, Any]) -> di
         room -= size
     arrays: dict[str, Array] = {}
     for group in groups:
-        arrays |= retried(partial(_read_together, group, shardings))
+        arrays |= retried_in_store(partial(_read_together, group, shardings))
     return arrays
 
 
@@ -295,7 +254,7 @@ def _read_together(stored: dict[str, ts.TensorStore], shardings: dict[str, Any])
             for index in shardings[name].addressable_devices_indices_map(array.shape).values():
                 if (name, str(index)) not in reads:  # a slice is not hashable before Python 3.12
                     reads[name, str(index)] = array[index].read(batch=batch)
-    _results(list(reads.values()))
+    results(list(reads.values()))
 
     def placed(name: str) -> Array:
         shape, sharding = stored[name].shape, shardings[name]

@@ -1,8 +1,9 @@
 """Saves and restores the training state and the data position, and decides which checkpoints stay."""
 
+import errno
+import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,10 +12,11 @@ import jax
 from jax import Array
 
 from llmtrain.presets.errors import StoreUnavailable, UserError
-from llmtrain.presets.retry import may_pass, retried
+from llmtrain.presets.retry import Result, may_pass
 from llmtrain.presets.schema import CheckpointConfig
 from llmtrain.trainer import checkpoint_folders as folders
 from llmtrain.trainer.background import Background
+from llmtrain.trainer.checkpoint_files import reason, retried_in_store
 from llmtrain.trainer.checkpoint_format import (
     StoredCheckpoint,
     checksums,
@@ -32,7 +34,6 @@ STORE_FAILED = re.compile(
     r"^(ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED|UNAVAILABLE)"
     r"|OS error (?!2\b)|os_error_code='(?!2')"
 )
-NO_ROOM = re.compile("No space left|quota exceeded", re.IGNORECASE)
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
@@ -50,14 +51,14 @@ class Restored(NamedTuple):
 def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored | None:
     """The newest sound checkpoint, laid out like `abstract`. Newer ones are set aside, once it has been read."""
     faults = {}
-    for step in reversed(hosts.from_first(retried(folder.saved_steps) if hosts.is_first else None)):
+    for step in reversed(hosts.from_first(folder.saved_steps() if hosts.is_first else None)):
         try:
             restored = _read_whole(folder, step, abstract, hosts)
         except _Damaged as error:
             faults[step] = f"The checkpoint {folder.checkpoints / str(step)} cannot be restored: {error}."
             continue
         notes = [
-            f"{fault} It is kept as {retried(partial(folders.set_aside, folder, damaged, 'damaged'))}."
+            f"{fault} It is kept as {_attempt(folder, partial(folders.set_aside, folder, damaged, 'damaged'))}."
             for damaged, fault in faults.items()
             if hosts.is_first
         ]
@@ -132,15 +133,17 @@ def _read(
     """The arrays. With `whole`, the data position too, and an array that is not wanted is an error."""
     fault = None
     try:
-        checkpoint = retried(partial(StoredCheckpoint, folder.checkpoints / str(step)))
-        position = retried(checkpoint.position) if whole else {}
-        stored = retried(partial(checkpoint.open, [name for name in checkpoint.names if whole or name in wanted]))
+        checkpoint = retried_in_store(partial(StoredCheckpoint, folder.checkpoints / str(step)))
+        position = retried_in_store(checkpoint.position) if whole else {}
+        stored = retried_in_store(
+            partial(checkpoint.open, [name for name in checkpoint.names if whole or name in wanted])
+        )
         for name in sorted(wanted.keys() | stored.keys()):
             was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
             if was != now:
                 raise ValueError(f"{name} is {was} there and {now} in this model")
         arrays = read_arrays(stored, wanted)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StoreUnavailable) as error:
         fault = _Fault(reason(error), _is_damage(error), may_pass(error))
     if faults := [_Fault(*each) for each in hosts.gather(fault).values()]:
         if failure := next((each for each in faults if not each.is_damage), None):
@@ -164,7 +167,7 @@ class Checkpoints:
         self._may_prune = True
         self._opens: int | None = None  # the newest step that is known to
         if hosts.is_first:  # now, since the room may be needed before the first save
-            self._attempt(partial(folders.clear_drafts, folder))
+            _attempt(self.folder, partial(folders.clear_drafts, folder))
         self._background = Background(hosts)
         self._written = 0  # the ticket of this host's last write
 
@@ -189,13 +192,15 @@ class Checkpoints:
 
         self._on_first(partial(self._check_is_new, step))
         background.meet()  # so no host writes before the first has pruned
-        self._written = background.alone(partial(self._attempt, partial(write_parts, draft, self.hosts.index, parts)))
-        background.meet(on_error=partial(folders.clear_drafts, self.folder))
+        self._written = background.alone(
+            partial(_attempt, self.folder, partial(write_parts, draft, self.hosts.index, parts))
+        )
+        background.meet(on_error=self._clear_failed_save)
         self._on_first(partial(write_index, draft, self.hosts.count, sums, position))
         self._on_first(partial(self._check_opens, step, draft))
-        self._on_first(self.folder.make_durable)
+        self._on_first(self._make_durable)
         self._on_first(partial(folders.commit, self.folder, step))
-        background.meet(on_error=partial(folders.clear_drafts, self.folder))
+        background.meet(on_error=self._clear_failed_save)
 
     def accept(self) -> None:
         """Takes the newest checkpoint for sound. Older ones are pruned once it is also known to open."""
@@ -209,7 +214,7 @@ class Checkpoints:
             self._on_first(partial(folders.set_aside, self.folder, step, "diverged"))
         self._unaccepted, self._may_prune = [], False
         self.wait()
-        steps = self.hosts.from_first(self._attempt(self.folder.saved_steps) if self.hosts.is_first else None)
+        steps = self.hosts.from_first(self.folder.saved_steps() if self.hosts.is_first else None)
         return max(steps, default=None)
 
     def check(self) -> None:
@@ -222,9 +227,14 @@ class Checkpoints:
 
     def _on_first(self, work: Callable[[], object]) -> None:
         if self.hosts.is_first:
-            self._background.alone(partial(self._attempt, work))
+            self._background.alone(partial(_attempt, self.folder, work))
+
+    def _clear_failed_save(self) -> None:
+        if not isinstance(self._background.error, StoreUnavailable):  # it would only delay the report
+            folders.clear_drafts(self.folder)
 
     def _check_is_new(self, step: int) -> None:
+        self.folder.confirm_held()
         if step in self.folder.saved_steps():  # in a bucket it would be written over
             raise UserError(f"{self.folder.checkpoints / str(step)} exists already. Move it away, and run again.")
 
@@ -240,41 +250,41 @@ class Checkpoints:
             ) from None
         self._opens = step
 
+    def _make_durable(self) -> None:
+        """Never repeated, as a second flush reports success for what the first one lost."""
+        try:
+            self.folder.make_durable()
+        except OSError as error:
+            raise _write_failure(self.folder, error) from None
+
     def _prune(self) -> None:
-        steps, every = self._attempt(self.folder.saved_steps), self.config.keep_every
+        steps, every = self.folder.saved_steps(), self.config.keep_every
         surplus = [step for step in steps if not every or step % every][: -self.config.keep]
         if not surplus:
             return
         if self._opens != steps[-1]:
-            self._attempt(partial(self._check_opens, steps[-1], self.folder.checkpoints / str(steps[-1])))
-        self._attempt(self.folder.make_durable)  # which raises if another job has the folder
+            _attempt(self.folder, partial(self._check_opens, steps[-1], self.folder.checkpoints / str(steps[-1])))
         for step in surplus:
-            self._attempt(partial(folders.remove, self.folder, step))
+            _attempt(self.folder, partial(folders.remove, self.folder, step))
 
-    def _attempt(self, work: Callable[[], Any]) -> Any:
-        try:
-            return retried(work)
-        except (UserError, MemoryError):
+
+def _attempt(folder: RunFolder, work: Callable[[], Result]) -> Result:
+    """For work that changes the folder, and can be repeated."""
+    try:
+        return retried_in_store(work)
+    except Exception as error:  # each layer of a bucket's client has its own kinds
+        if isinstance(error, UserError | MemoryError) and not error.__cause__:
             raise
-        except Exception as error:  # each layer of a bucket's client has its own kinds
-            raise self._write_failure(error) from None
-
-    def _write_failure(self, error: Exception) -> UserError:
-        failed = f"A checkpoint could not be written to {self.folder.checkpoints}: {reason(error)}."
-        if may_pass(error):
-            return StoreUnavailable(f"{failed} The older ones are whole. Run the command again once the store answers.")
-        advice = "Mend that"
-        if NO_ROOM.search(str(error)):
-            advice = "Free some space or lower checkpoint.keep"
-            with suppress(OSError):
-                if aside := folders.names_set_aside(self.folder):
-                    advice += (
-                        f", or delete what is set aside there ({', '.join(aside[:3])}{', ...' * (len(aside) > 3)})"
-                    )
-        return UserError(f"{failed} The older ones are whole. {advice}, and run the command again.")
+        raise _write_failure(folder, error) from None
 
 
-def reason(error: BaseException) -> str:
-    # TensorStore's messages are a chain of quoted paths, then the cause, then its own source locations.
-    words = re.sub(r'"[^"]*/[^"]*"|\[(source|tensorstore).*', "", str(error), flags=re.DOTALL).split()
-    return " ".join(words)[:300].rstrip(".") or type(error).__name__
+def _write_failure(folder: RunFolder, error: Exception) -> UserError:
+    failed = f"A checkpoint could not be written to {folder.checkpoints}: {reason(error)}. The older ones are whole."
+    if may_pass(error):
+        return StoreUnavailable(f"{failed} That may pass, so run the command again.")
+    if not any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
+        return UserError(f"{failed} Mend that, and run the command again.")
+    advice = "Free some space or lower checkpoint.keep, and run the command again."
+    if aside := folders.names_set_aside(folder):
+        advice += f" Those that were set aside there take room and are never pruned: {', '.join(aside[:8])}."
+    return UserError(f"{failed} {advice}")

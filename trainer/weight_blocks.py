@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from llmtrain.presets.retry import retried
+from llmtrain.presets.errors import StoreUnavailable
+from llmtrain.trainer.checkpoint_files import retried_in_store
 from llmtrain.trainer.checkpoint_format import StoredCheckpoint, checksums
 from llmtrain.trainer.checkpoints import unreadable
 from llmtrain.trainer.run_folder import RunFolder
@@ -20,8 +21,8 @@ def read_blocks(
     """Each block with its start in the `leading` dimensions, which alone are cut. Damage shows after the last."""
     path, total = folder.checkpoints / str(step), 0
     try:
-        checkpoint = retried(partial(StoredCheckpoint, path))
-        stored = retried(partial(checkpoint.open, [name]))[name]
+        checkpoint = retried_in_store(partial(StoredCheckpoint, path))
+        stored = retried_in_store(partial(checkpoint.open, [name]))[name]
         if stored.shape != tuple(shape):
             raise ValueError(f"{name} is {stored.shape} there and {shape} in this model")
         # A stored chunk is read whole, so a block is smaller than one only where it has to be.
@@ -31,13 +32,13 @@ def read_blocks(
             size[axis] = max(1, min(size[axis], most_bytes // (4 * math.prod(size[axis + 1 :]))))
         for start in product(*(range(0, shape[axis], size[axis]) for axis in range(leading))):
             index = tuple(slice(at, min(at + size[axis], shape[axis])) for axis, at in enumerate(start))
-            block: Any = retried(partial(_read, stored[index]))
+            block: Any = retried_in_store(partial(_read, stored[index]))
             total += checksums({name: block})[name]
             yield start, block
             del block
         if total % 2**32 != checkpoint.checksums.get(name):
             raise ValueError(f"{name} is damaged, as its checksum has changed")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StoreUnavailable) as error:
         raise unreadable(folder, step, error) from None
 
 
