@@ -76,7 +76,7 @@ def _print_state(console: Console, run: RunSummary, prefix: str) -> None:
     if validated := history.last_validation:
         earlier = f" at step {validated.step}" if validated.step != run.step else ""
         fields.append(f"validation loss {short_loss(validated.eval_loss)}{earlier}")
-    say_fields(console, [*fields, run.settings.get("model.name") or ""], indent=GAP)
+    say_fields(console, fields, indent=GAP)
     if parent := record.parent:
         say(console, f"{GAP}from {shlex.quote(_short_path(str(parent)))}")
     for change in record.changes:
@@ -146,7 +146,14 @@ def _checkpoint_row(run: RunSummary, checkpoint: StoredCheckpoint, chosen: Conta
 def _print_curves(console: Console, runs: Mapping[str, RunSummary], rows: int) -> None:
     training = {mark: run.history.loss for mark, run in runs.items()}
     validation = {mark: run.history.eval_loss for mark, run in runs.items()}
-    for title, curves in (("Training loss", training), ("Validation loss", validation)):
+    charts = {"Training loss": training}
+    # A cooldown is a small part of its parent's chart, so late phases also get a chart of their own steps.
+    drawn = [curve for curve in training.values() if curve]
+    if drawn:
+        middle = (min(curve.first_step for curve in drawn) + max(curve.last_step for curve in drawn)) / 2
+        if start := min((curve.first_step for curve in drawn if curve.first_step > middle), default=None):
+            charts[f"Training loss from step {start}"] = {mark: curve.since(start) for mark, curve in training.items()}
+    for title, curves in (charts | {"Validation loss": validation}).items():
         if any(len(curve) > 1 for curve in curves.values()):
             say(console, "")
             console.print(chart(console, title, curves, rows), soft_wrap=True)

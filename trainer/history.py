@@ -59,6 +59,12 @@ class Curve:
         stretches = self._stretches.values()
         return sorted(Point(sums.steps / sums.count, sums.values / sums.count, sums.count) for sums in stretches)
 
+    def since(self, step: int) -> "Curve":
+        later = Curve()
+        later._stretches = {index: sums for index, sums in self._stretches.items() if sums.steps >= step * sums.count}
+        later._stride, later.first_step, later.last_step = self._stride, max(step, self.first_step), self.last_step
+        return later
+
     def _double_stride(self) -> None:
         shorter, self._stretches = self._stretches, {}
         self._stride *= 2

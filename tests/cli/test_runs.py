@@ -108,7 +108,9 @@ def test_runs_are_compared_on_common_axes_with_only_their_differences():
     shown = invoke("runs", "base", "cool", "new").stdout
     assert "differ\n  optimizer.learning_rate  A,C: 0.01  B: 0.002\n\n" in shown
     assert "C: new\n  step 100/200" in shown and "new has no checkpoint" in shown
-    rows = [line.partition("┤")[2] for line in shown.partition("Validation loss")[0].splitlines() if "┤" in line]
+    whole, _, close_up = shown.partition("Validation loss")[0].partition("Training loss from step 51")
+    assert close_up.split()[-4:] == ["step", "51", "75", "100"] and "A" in close_up and "B" in close_up
+    rows = [line.partition("┤")[2] for line in whole.splitlines() if "┤" in line]
     width = max(map(len, rows))
     assert min(row.index("B") for row in rows if "B" in row) / width == pytest.approx(0.5, abs=0.08)
     row_at_end = {row[-1]: number for number, row in enumerate(rows) if len(row) == width}
