@@ -169,7 +169,7 @@ def data_report(plan: Plan) -> dict[str, Any]:
     """The run's length, and its passes over each source."""
     sources = []
     if corpus := plan.corpus:
-        for source, planned in zip(corpus.sources, planned_tokens(plan.config, corpus), strict=True):
+        for source, planned in zip(corpus.sources, planned_tokens(plan.config, corpus, plan.past.origin), strict=True):
             sizes = {"rows": source.rows, "tokens": source.tokens, "exact": source.exact}
             sources.append({"name": source.name, **sizes, "passes": planned / source.tokens})
     return {"steps": plan.length.steps, "tokens": corpus.tokens if corpus else None, "sources": sources}
@@ -177,7 +177,7 @@ def data_report(plan: Plan) -> dict[str, Any]:
 
 def _print_sources(console: Console, plan: Plan) -> None:
     if corpus := plan.corpus:
-        planned, epochs = planned_tokens(plan.config, corpus), plan.config.data.epochs
+        planned, epochs = planned_tokens(plan.config, corpus, plan.past.origin), plan.config.data.epochs
         scored = sum(source.counts.scored for source in corpus.sources)
         of_them = f", {scored:,} of them scored" if corpus.exact and scored < corpus.tokens * 0.999 else ""
         steps = plural(min(plan.length.steps, plan.length.epoch_steps or plan.length.steps), "step")

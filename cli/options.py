@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from llmtrain.cli.data_view import print_row_plan, shown_indexing
-from llmtrain.cli.mesh_view import print_mesh
+from llmtrain.cli.data_view import print_data_briefly, print_row_plan, shown_indexing
+from llmtrain.cli.mesh_view import print_mesh, print_mesh_briefly
 from llmtrain.cli.output import plural, say
 from llmtrain.cli.suggest import fitting_sizes
 from llmtrain.data.index import Team
@@ -61,8 +61,12 @@ def show_plan(
         kind += " device"
     with shown_indexing(console, team) as indexing:
         plan = make_plan(config, devices, hosts, purpose, indexing)
-    print_mesh(console, plan, plural(devices, kind))
-    print_row_plan(console, plan, files)
+    if purpose == "train":
+        print_mesh_briefly(console, plan, plural(devices, kind))
+        print_data_briefly(console, plan)
+    else:
+        print_mesh(console, plan, plural(devices, kind))
+        print_row_plan(console, plan, files)
     return plan
 
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from llmtrain.cli.output import plural, say
+from llmtrain.cli.fitting import say_prose
+from llmtrain.cli.output import plural
 from llmtrain.presets.schema import ModelConfig
 from llmtrain.trainer.cost import active_parameters, all_parameters
 
@@ -20,12 +21,14 @@ def model_line(model: ModelConfig, total: int | None, active: int | None) -> str
 def print_job(console: Console, trainer: "Trainer") -> None:
     model, train, optimizer = trainer.config.model, trainer.config.train, trainer.config.optimizer
     start = f", from {model.init_from}" if model.init_from else ""
-    say(console, model_line(model, all_parameters(trainer.params), active_parameters(model, trainer.params)) + start)
-    say(
+    say_prose(
+        console, model_line(model, all_parameters(trainer.params), active_parameters(model, trainer.params)) + start
+    )
+    say_prose(
         console,
         f"Training: {plural(train.total_steps, 'step')} of {train.rows:,} x {train.seq_len:,} tokens in {train.dtype}; "
         f"{optimizer.name}, learning rate {optimizer.learning_rate:g}, {optimizer.warmup_steps:,} warm-up steps, "
         f"{optimizer.schedule}",
     )
     for note in trainer.compute.kernels.notes:
-        say(console, note, "yellow")
+        say_prose(console, note, "yellow")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from llmtrain.cli.data_view import trained_line
+from llmtrain.cli.fitting import say_prose
 from llmtrain.cli.output import plural, say
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def print_end(console: Console, run: "Run", resume: str) -> None:
     trained = f" {trained_line(corpus, run.trained_tokens, epochs)}" if corpus else ""
     if run.is_finished:
         reason = f", where data.epochs={epochs} ends" if epochs else ""
-        say(console, f"Finished at step {run.step:,}{reason}.{trained} {saved}", "green")
+        say_prose(console, f"Finished at step {run.step:,}{reason}.{trained} {saved}", "green")
     else:
-        say(console, f"Stopped at step {run.step:,}.{trained} {saved}\n{resume}", "yellow")
+        say_prose(console, f"Stopped at step {run.step:,}.{trained} {saved}", "yellow")
+        say(console, resume, "yellow")

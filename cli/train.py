@@ -194,7 +194,7 @@ def _train(
             with closing(run.train(stop_at)) as steps:
                 total = plan.length.steps
                 shown = with_lines(make_console(stderr=True), steps, total) if launched and hosts.is_first else steps
-                show_training(console, shown, run.step, total)
+                show_training(console, shown, run.step, total, earlier=folder.metrics)
         except Diverged as error:
             raise Diverged(f"{error}\n{_rollback(command, run)}") from None
     print_end(console, run, resume)

@@ -47,7 +47,7 @@ def upgrade_record(stored: dict[str, Any], has_trained: bool) -> dict[str, Any]:
         return stored
     config, identity = stored["config"], stored["identity"]
     rates = RateSchedule.of(validate({name: config[name] for name in ("train", "optimizer")}))
-    upgraded = stored | {
+    upgraded: dict[str, Any] = stored | {
         "given_steps": config["train"]["steps"],
         "origin": {},
         "rates": [rates._asdict()],

@@ -167,7 +167,7 @@ def _warnings(
 
 def _export_warning(model: ModelConfig) -> str | None:
     try:
-        to_fields(model)
+        to_fields(model.model_copy(update={"max_length": 1}))  # which the export works out
     except UserError as error:
         return f"This run cannot be exported. {error} eval, generate and model.init_from work all the same."
     return None

@@ -59,13 +59,16 @@ def read_record(folder: RunFolder) -> Record | None:
             )
         stored = upgrade_record(stored, folder.has_trained())
         return Record(
-            dict(stored["config"]),
-            list(stored["derived"]),
-            dict(stored["identity"]),
-            *(stored[name] for name in ("given_steps", "cuts", "version_1_files", "devices")),
-            Origin(**stored["origin"]),
-            tuple(RateSchedule(**schedule) for schedule in stored["rates"]),
-            tuple(Change(**change) for change in stored["changes"]),
+            config=dict(stored["config"]),
+            derived=list(stored["derived"]),
+            identity=dict(stored["identity"]),
+            given_steps=stored["given_steps"],
+            cuts=stored["cuts"],
+            version_1_files=stored["version_1_files"],
+            devices=stored["devices"],
+            origin=Origin(**stored["origin"]),
+            rates=tuple(RateSchedule(**schedule) for schedule in stored["rates"]),
+            changes=tuple(Change(**change) for change in stored["changes"]),
         )
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder.record} is not a run record. Restore it, or choose another run.dir.") from None
@@ -100,14 +103,17 @@ def check_resume(folder: RunFolder, new: Record) -> list[str]:
 
 def _check_phase(parent: Checkpoint, new: Record) -> list[str]:
     """That the weights fit the model has been checked when the config was resolved."""
-    old, keys = record_of(parent), ("optimizer.name", "data.tokenizer")
-    if conflicts := differences(*({key: record.identity[key] for key in keys} for record in (old, new))):
+    old = record_of(parent)
+
+    def changed(*keys: str) -> list[str]:
+        return differences({key: old.identity[key] for key in keys}, {key: new.identity[key] for key in keys})
+
+    if conflicts := changed("optimizer.name", "data.tokenizer"):
         raise UserError(
             f"A phase keeps the optimizer and the tokenizer of its parent. Undo these changes, or take the weights "
             f"alone, with model.init_from={parent} in place of --from:\n  " + "\n  ".join(conflicts)
         )
-    seeds = ({"run.seed": record.identity["run.seed"]} for record in (old, new))
-    return [*differences(*seeds), *_changes(old, new)]
+    return [*changed("run.seed"), *_changes(old, new)]
 
 
 def identity_of(record: Record, like: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def run_length(config: Config, cuts: Cuts, origin: Origin, fit_to_epochs: bool =
     return RunLength(steps, limit or (MAX_STEPS if epoch_steps else steps), epoch_steps, train.steps)
 
 
-def planned_tokens(config: Config, corpus: Corpus, origin: Origin = Origin()) -> list[int]:  # noqa: B008
+def planned_tokens(config: Config, corpus: Corpus, origin: Origin) -> list[int]:
     """What the run will have taken from each source. With data.epochs, the others fill in for one that has ended."""
     train, epochs, sources = config.train, config.data.epochs or math.inf, corpus.sources
     planned = list(origin.trained) or [0] * len(sources)

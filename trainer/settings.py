@@ -87,13 +87,13 @@ def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> tuple[R
             )
         parent = find_checkpoint(given.parent)
         stored = inherited(record_of(parent))
-    elif record:
-        parent, stored = record.parent, inherited(record)
-        if not has_trained:  # anything may still change, so derive afresh
-            stored |= dict.fromkeys(record.derived)
-    else:
+        return run_section(stored, f"run.parent={parent}"), stored, False
+    if not record:
         return given, {}, False
-    return run_section(stored, f"run.parent={parent or 'null'}"), stored, has_trained
+    stored = inherited(record)
+    if not has_trained:  # anything may still change, so derive afresh
+        stored |= dict.fromkeys(record.derived)
+    return run_section(stored, f"run.parent={record.parent or 'null'}"), stored, has_trained
 
 
 def _resolve_phase(parent: str, presets: Sequence[str], overrides: Sequence[str], stored: Settings) -> Config:

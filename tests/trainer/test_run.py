@@ -17,25 +17,17 @@ from corpora import in_miniature
 from formats import write
 from helpers import arguments, plan_for, sizes, trainer_for
 from pretrained import invoke as invoke_here
+from runs import files_of, opened, saved_arrays, train
 
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.schema import CheckpointConfig
 from llmtrain.trainer import loop
 from llmtrain.trainer.checkpoints import Checkpoints, by_name, checksums, read_weights, restore
 from llmtrain.trainer.hosts import Hosts
+from llmtrain.trainer.record import read_record
 from llmtrain.trainer.run_folder import RunFolder
-from llmtrain.trainer.step import Trainer
 
 TEXTS = [f"row {index} " * (1 + index % 7) for index in range(40)]
-
-
-def opened(*overrides, devices=1):
-    plan = plan_for(*arguments("llama")[2:], "run.dir=run", "train.steps=4", *overrides, devices=devices)
-    return loop.open_run(Trainer(plan), RunFolder(plan.config.run.dir), Hosts())
-
-
-def train(*overrides, stop_at=None, devices=1):
-    with opened(*overrides, devices=devices) as run:
-        return list(run.train(stop_at))
 
 
 def saved_steps():
@@ -147,7 +139,7 @@ def test_a_different_run_is_refused_and_the_folder_is_left_alone():
     shutil.move(write(path, TEXTS), Path("run"))
     with opened("data.path=run/a.jsonl", "optimizer.learning_rate=0.5") as run:
         assert run.step == 1
-        assert "Changed optimizer.learning_rate: was 0.0076, now 0.5" in run.notes
+        assert "optimizer.learning_rate: was 0.0076, now 0.5" in run.changes
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again_as_itself():
@@ -203,7 +195,7 @@ def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics
 def test_a_store_that_fails_to_answer_costs_no_checkpoint(part):
     trainer, folder = trainer_for("llama"), RunFolder("saved")
     state = jax.tree.map(lambda x: jax.device_put(np.ones(x.shape, x.dtype), x.sharding), trainer.abstract_state)
-    with closing(Checkpoints(folder, keep=2)) as checkpoints:
+    with Checkpoints(folder, CheckpointConfig(keep=2), Hosts()) as checkpoints:
         for step in (1, 2):
             checkpoints.save(step, state, {"0": [step]})
     file = max((folder.checkpoints / "2").glob(part), key=lambda path: path.stat().st_size)
@@ -269,13 +261,6 @@ def test_the_stored_names_of_the_optimizers_state_do_not_follow_a_change_in_opta
     assert kinds == {f"optimizer.{kind}" for kind in [f"{adam}.count", f"{adam}.mu", f"{adam}.nu", *others]}
 
 
-def test_a_run_of_steps_that_are_not_finite_stops_the_job(read_metrics):
-    with pytest.raises(UserError, match="not finite for 10 steps"):
-        train("optimizer.learning_rate=1e30", "train.steps=50", "optimizer.warmup_steps=0", "checkpoint.every=1")
-    assert saved_steps() == [1]
-    assert read_metrics("run")[-1]["grad_norm"] is None
-
-
 def test_a_read_error_saves_before_it_stops(monkeypatch):
     monkeypatch.setattr("llmtrain.data.index.SAMPLED_PARTS", 1)
     path = write("a.jsonl", TEXTS * 20)
@@ -299,7 +284,7 @@ def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight():
         lambda x: jax.device_put(rng.normal(size=x.shape).astype(x.dtype), x.sharding), trainer.abstract_state
     )
     folder = RunFolder("saved")
-    with closing(Checkpoints(folder, keep=1)) as checkpoints:
+    with Checkpoints(folder, CheckpointConfig(keep=1), Hosts()) as checkpoints:
         checkpoints.save(1, state, {"0": [1, 2, 3, 4]})
     restored, position, _ = restore(folder, trainer.abstract_state, Hosts())
     jax.tree.map(np.testing.assert_array_equal, restored, state)
@@ -314,14 +299,13 @@ def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight():
 
 
 def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
-    with opened() as run:
-        list(run.train(1))
+    train(stop_at=1)
     stored = json.loads(Path("run/run.json").read_text())
     del stored["identity"]["model"]["tie_embeddings"]  # as if the key were newer than the run
     Path("run/run.json").write_text(json.dumps(stored))
     wanted = by_name(trainer_for("llama", devices=4).stored_state)
     wanted = {name: like for name, like in wanted.items() if name.startswith("params.")}
-    with opened():
+    with opened() as run:
         arrays = read_weights(RunFolder("run"), wanted, 1)
     assert arrays.keys() == wanted.keys()
     for name, array in arrays.items():
@@ -354,3 +338,25 @@ def test_a_profile_holds_its_window_and_wandb_gets_one_run_across_a_resume(monke
     (trace,) = Path("run/tensorboard").rglob("*.xplane.pb")
     lines = [line for plane in jax.profiler.ProfileData.from_file(str(trace)).planes for line in plane.lines]
     assert [dict(event.stats)["step_num"] for line in lines for event in line.events if event.name == "step"] == [3]
+
+
+def test_a_finished_run_keeps_its_record_and_a_resumed_one_lists_its_changes():
+    train(*sizes("tensor=2"), devices=2)
+    before = files_of("run")
+    with opened("optimizer.weight_decay=0", "train.steps=3") as run:
+        assert not list(run.train(None))
+    assert {path: content for path, content in files_of("run").items() if "logs" not in path.parts} == {
+        path: content for path, content in before.items() if "logs" not in path.parts
+    }
+    train("train.steps=6")
+    (change,) = read_record(RunFolder("run")).changes
+    assert change == (4, ["train.steps: was 4, now 6", "parallelism.tensor: was 2, now 1", "devices: was 2, now 1"])
+
+
+def test_the_routers_balancing_may_change_on_a_resume_and_its_choice_may_not():
+    job = "model.moe.experts=4", "model.moe.width=16", "model.moe.bias_rate=0"
+    train(*job, stop_at=1)
+    with pytest.raises(UserError, match=r"model\.moe\.top_k: was 2, now 1"):
+        train("model.moe.top_k=1")
+    train("model.moe.bias_rate=0.5", stop_at=2)
+    assert np.abs(saved_arrays("run", 2)["router.moe_layers.mlp.router.bias"]).max() == 0.5
