@@ -10,6 +10,7 @@ unbroken one, bit for bit, and the same loss at every step.
 import argparse
 import ctypes
 import json
+import logging
 import os
 import re
 import shutil
@@ -139,6 +140,7 @@ class Job:
         import numpy as np
         import orbax.checkpoint as ocp
 
+        logging.getLogger("absl").setLevel(logging.ERROR)  # it looks for the metadata of a step, which is a folder up
         reader, path = ocp.PyTreeCheckpointer(), self.run / f"checkpoints/{step}/state"
         wanted = {name: ocp.RestoreArgs(np.ndarray) for name in reader.metadata(path).item_metadata.tree}
         return {name: array.tobytes() for name, array in reader.restore(path, restore_args=wanted).items()}

@@ -136,7 +136,7 @@ def _download(model: HubName, filename: str) -> Path | None:
             f"{model.repository} has no branch, tag or commit {model.commit or model.revision} on the Hugging Face "
             "hub. Correct what follows the @, or leave it out."
         ) from None
-    except (OSError, ValueError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+    except (OSError, ValueError, errors.HTTPError) as error:
         if getattr(error, "errno", None):  # the cache's disk is at fault
             raise
         if isinstance(error, errors.EntryNotFoundError) and _status(error) == 404:
@@ -149,7 +149,7 @@ def _refusal(model: HubName, filename: str, error: Exception) -> HubError:
 
     status, cause = _status(error), error.__cause__ or error
     # Without an answer, only a known commit says that the name is not a mistyped path.
-    was_cut_off = model.commit and not status and isinstance(cause, errors.HTTPError)  # type: ignore[attr-defined]
+    was_cut_off = model.commit and not status and isinstance(cause, errors.HTTPError)
     if was_cut_off or status == 429 or status >= 500:
         return HubUnavailable(
             f"The Hugging Face hub did not give {filename} of {model} ({status or type(cause).__name__}). "

@@ -42,7 +42,7 @@ def machine_with_a_gpu(driver="535.104.05", plugin=None):
     if plugin:
         Path("jax_plugins").mkdir()
         Path("jax_plugins/xla_cuda13.py").write_text(plugin)
-    paths = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "PYTHONPATH": str(Path.cwd())}
+    paths = {name: f"{Path.cwd()}:{os.environ.get(name, '')}".rstrip(":") for name in ("PATH", "PYTHONPATH")}
     return paths | {"JAX_PLATFORMS": "", "CUDA_VISIBLE_DEVICES": "0"}
 
 

@@ -46,9 +46,11 @@ import hashlib, sys
 from llmtrain.presets.hardware import parse_topology
 from llmtrain.trainer import cluster
 from llmtrain.trainer.compile_report import lower_for
+from llmtrain.trainer.devices import simulate_devices
 from llmtrain.trainer.plan import make_plan, resolve_config
 
 cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
+simulate_devices(8)
 plan = make_plan(resolve_config([sys.argv[3]], sys.argv[4:]), 8)
 print(hashlib.sha256(lower_for(parse_topology("h100:8").chip, plan).as_text(debug_info=True).encode()).hexdigest())
 """

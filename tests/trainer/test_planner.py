@@ -79,7 +79,7 @@ def test_the_padding_of_the_experts_exchange_is_paid_for_on_gpus():
     (only,) = planner.rank(1)
     (seconds,) = (time for cause, time in only.seconds.items() if cause.startswith("all-to-all"))
     block_bytes = 1.25 * 4096 * 2 * 4096 * 2  # headroom x tokens x top_k x width, in bfloat16
-    assert seconds == pytest.approx(32 * 5 * block_bytes * 7 / 8 / (0.8 * 450e9), rel=0.03)
+    assert seconds == pytest.approx(32 * 5 * block_bytes * 7 / 8 / (0.8 * 450e9), abs=0.002)  # and latency
 
 
 def test_more_microbatches_shrink_the_bubble():
