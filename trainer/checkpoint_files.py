@@ -46,8 +46,8 @@ def url_of(folder: Path) -> str:
     if _in_bucket(folder):
         return f"gs://{quote(str(folder).removeprefix('gs://'))}/"
     path = folder.resolve()
-    # TensorStore takes no name that is not UTF-8, or that ends like its own lock files.
-    refused = [each for each in path.parents if re.search(r"[\ud800-\udfff]|\.__lock$", each.name)]
+    # TensorStore takes a backslash for a slash, and refuses a name that is not UTF-8 or ends like its lock files.
+    refused = [each for each in path.parents if re.search(r"[\\\ud800-\udfff]|\.__lock$", each.name)]
     if refused:
         path = _link_to(refused[0]) / path.relative_to(refused[0])
     return f"{path.as_uri()}/"
@@ -101,5 +101,5 @@ def reason(error: BaseException) -> str:
         return describe(error)
     # TensorStore's messages are a status, a chain of steps with their paths, the cause, and its source locations.
     text = re.sub(r'"[^"]*/[^"]*"|gs://\S*[^:\s]|\[(source|tensorstore|[a-z_]+=).*', "", str(root), flags=re.DOTALL)
-    text = re.sub(r"^[A-Z_]+: |Error (opening|reading|writing)[^:]*: |All \d+ retry attempts failed: ", "", text)
-    return " ".join(text.split())[:300].replace(": :", ":").rstrip(".") or str(root).partition(":")[0]
+    text = re.sub(r"Error (opening|reading|writing)[^:]*: |All \d+ retry attempts failed: ", "", text)
+    return " ".join(text.split())[:300].replace(": :", ":").rstrip(".")
