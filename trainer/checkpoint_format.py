@@ -91,7 +91,7 @@ def _start_copy(array: Array, turn: int) -> HostPart:
         elif shard.replica_id != turn % replicas:
             continue
         if shard.device.platform == "gpu":  # which copies to pinned memory several times faster
-            piece = jax.device_put(piece, jax.sharding.SingleDeviceSharding(shard.device, memory_kind="pinned_host"))
+            piece = jax.device_put(piece, piece.sharding.with_memory_kind("pinned_host"))
         else:
             piece.copy_to_host_async()
         pieces.append((tuple(slice(at, at + size) for at, size in zip(starts, shape, strict=True)), piece))
@@ -114,7 +114,7 @@ def write_parts(checkpoint: Path, host: int, parts: dict[str, HostPart]) -> None
     context = ts.Context(CONTEXT | {"file_io_locking": {"mode": "non_atomic"}})
     delete_folder(folder)
     store, transaction = _open_store(url_of(folder), context, **WRITING), ts.Transaction(atomic=True)
-    writes = []
+    writes: list[Any] = []
     for name, part in parts.items():
         # Compression would save a fourteenth of the bytes, for more CPU time than all the rest of a save.
         metadata = {"shape": part.shape, "chunks": _chunk_shape(part), "compressor": None}
@@ -226,11 +226,8 @@ class StoredCheckpoint:
 
 
 def read_arrays(stored: dict[str, ts.TensorStore], wanted: dict[str, Any]) -> dict[str, Array]:
-    """Each is laid out like its namesake in `wanted`. A host reads only what its devices hold."""
-    shardings = {
-        name: like.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        for name, like in wanted.items()
-    }
+    """Each is laid out like its namesake in `wanted`, or else put on one device. A host reads only its shards."""
+    shardings = {name: like.sharding or jax.device_put(0).sharding for name, like in wanted.items()}
     groups: list[dict[str, ts.TensorStore]] = [{}]
     room = READ_BYTES
     for name, sharding in shardings.items():

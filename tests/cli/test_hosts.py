@@ -12,11 +12,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import typer
 from commands import by_hand, free_port, started
 from fake_bucket import fake_bucket
 from formats import write
 from helpers import arguments, plan_for, sizes
 
+from llmtrain.cli.hosts import launch
+from llmtrain.cli.output import make_console
+from llmtrain.presets.errors import UserError
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.loop import open_run
 from llmtrain.trainer.run_folder import RunFolder
@@ -107,11 +111,65 @@ def test_a_frozen_host_is_named_and_ended(executable):
     assert errors.startswith(f"Error: Host 0 ({socket.gethostname()}) stopped answering.")
 
 
-def test_killed_hosts_are_relaunched_and_end_bit_for_bit(executable):
+def test_a_killed_host_and_a_failed_write_are_named_and_the_run_ends_bit_for_bit(executable):
     script = Path(__file__).parents[2] / "benchmarks/faults.py"
-    result = subprocess.run([sys.executable, script, "--kills", "2"], capture_output=True, text=True)
+    options = ["--trials", "2", "--kinds", "kill,failed-write"]
+    result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "2 kills" in result.stdout
+    assert "2 of 2 trials passed" in result.stdout
+
+
+def test_a_launcher_holds_the_folder_between_launches_and_restarts_only_what_may_pass():
+    def launched(code, restarts):
+        refusals = []
+
+        def command(_):  # no host is running at this moment
+            with pytest.raises(UserError, match="Another job") as refusal:
+                RunFolder("new/run").locked().__enter__()
+            refusals.append(refusal)
+            return [sys.executable, "-c", f"raise SystemExit({code})"]
+
+        with pytest.raises(typer.Exit) as end:
+            launch(make_console(), command, 1, restarts, RunFolder("new/run"), "")
+        return end.value.exit_code, len(refusals)
+
+    assert [launched(code, 2) for code in (0, 2, 5, 6)] == [(0, 1), (2, 1), (5, 3), (6, 1)]
+    assert not Path("new").exists()
+
+
+FAILING_HOST = """
+import sys, time
+from contextlib import ExitStack
+from llmtrain.cli.hosts import joined
+from llmtrain.presets.errors import Diverged, StoreUnavailable
+from llmtrain.trainer import watchdog
+from llmtrain.trainer.cluster import Address
+case, coordinator, index = sys.argv[1], sys.argv[2], int(sys.argv[3])
+watchdog.BEAT_SECONDS = 0.3
+with joined(Address(coordinator, 2, index), 600, simulate=True) as hosts, ExitStack() as cleanup, hosts.noting_error():
+    hosts.gather()
+    if case == "alike":
+        if index == 0:
+            cleanup.callback(print, "freed the folder", flush=True)
+            cleanup.callback(time.sleep, 1)
+        raise Diverged("The loss is not finite.")
+    if index == 1:
+        cleanup.callback(*{"waits": (time.sleep, 600), "fails": (int, "x")}[case])
+        raise StoreUnavailable("a.jsonl timed out.")
+    hosts.gather()
+"""
+
+
+@pytest.mark.parametrize("case", ["waits", "fails", "alike"])
+def test_an_error_ends_all_hosts_whatever_its_cleanup_does(case):
+    command = [sys.executable, "-c", FAILING_HOST, case, f"127.0.0.1:{free_port()}"]
+    with started(*(([*command, index], {}) for index in range(2))) as hosts:
+        shown, errors = zip(*(host.communicate(timeout=120) for host in hosts), strict=True)
+    alike = case == "alike"
+    message = "The loss is not finite." if alike else f"Host 1 ({socket.gethostname()}): a.jsonl timed out."
+    assert [host.returncode for host in hosts] == [6 if alike else 5] * 2
+    assert all(f"Error: {message}" in each and "Traceback" not in each for each in errors)
+    assert ("freed the folder" in shown[0]) == alike
 
 
 def test_hosts_with_different_data_or_folders_refuse_to_train(executable):
