@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,9 +24,11 @@ from llmtrain.data.validation import figures
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import fewest_devices
 from llmtrain.presets.paths import local_path
+from llmtrain.trainer.downloads import download_tokenizer, download_weights, first_host_first
 from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.run_reference import find_checkpoint
+from llmtrain.trainer.run_reference import find_checkpoint, find_run
 from llmtrain.trainer.saved_model import NO_TOKENIZER, SavedModel
+from llmtrain.trainer.settings import resolve_run
 
 if TYPE_CHECKING:
     from llmtrain.models.generation import Sampling
@@ -57,8 +60,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure the loss and perplexity over every token of data.eval_path."""
-    saved = SavedModel.open(source, presets or (), overrides or ())
-    with _started(saved, saved.eval_plan, devices, hosts, coordinator, host_id) as job:
+    place = devices, hosts, coordinator, host_id
+    with _started(source, presets or [], overrides or [], SavedModel.eval_plan, *place) as job:
         _evaluate(*job, as_json)
 
 
@@ -114,14 +117,12 @@ def generate(
         raise UserError("--temperature must be a finite number, and --top-p one above 0.")
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, or set a UTF-8 locale.")
-    saved = SavedModel.open(source, presets or (), overrides or ())
-    if saved.lacks_tokenizer:
-        raise UserError(NO_TOKENIZER)
 
     from llmtrain.models.generation import Sampling
 
     sampling = Sampling(float(bool(top_k or top_p)) if temperature is None else temperature, top_k, top_p, seed)
-    with _started(saved, saved.plan, devices, hosts, coordinator, host_id) as job:
+    place = devices, hosts, coordinator, host_id
+    with _started(source, presets or [], overrides or [], SavedModel.plan, *place) as job:
         _generate(*job, prompt, max_tokens, sampling, as_json)
 
 
@@ -130,6 +131,8 @@ def _generate(
 ) -> None:
     from llmtrain.trainer.inference import make_generator
 
+    if saved.lacks_tokenizer:
+        raise UserError(NO_TOKENIZER)
     console, tokenizer = make_console(stderr=True), trainer.plan.tokenizer
     given, stops = tokenizer.prompt(prompt), tokenizer.stops
     if (longest := trainer.config.model.max_length) and len(given) + max_tokens > longest:
@@ -183,8 +186,10 @@ def export(
 
 @contextmanager
 def _started(
-    saved: SavedModel,
-    make_plan: Callable[[int, int, Indexing], Plan],
+    source: str,
+    presets: list[str],
+    overrides: list[str],
+    make_plan: Callable[[SavedModel, int, int, Indexing], Plan],
     devices: int | None,
     hosts: int | None,
     coordinator: str | None,
@@ -195,19 +200,23 @@ def _started(
     from llmtrain.trainer.devices import local_devices, simulate_devices
     from llmtrain.trainer.step import Trainer
 
-    run = saved.config.run
+    open_model = partial(SavedModel.open, source, presets, overrides)
+    run = open_model().config.run if find_run(source) else resolve_run(presets, overrides)  # the hub comes later
     with joined(find_place(hosts, coordinator, host_id), run.timeout, bool(devices)) as job, ExitStack() as quiet:
         if hosts and hosts != job.count:
             raise UserError(f"--hosts {hosts} needs --coordinator and --host-id. Under a scheduler, leave it out.")
         if not job.is_first:
             for redirect in (redirect_stdout, redirect_stderr):
                 quiet.enter_context(redirect(io.StringIO()))
+        saved = first_host_first(job, open_model)
+        download_tokenizer(job, saved.config)
+        download_weights(job, saved.weights)
         use_compile_cache(run.compile_cache)
         if devices:
             simulate_devices(devices)
         count, kind = local_devices(devices or math.lcm(job.count, fewest_devices(saved.config)))
         with shown_indexing(make_console(stderr=True), job) as indexing:
-            plan = make_plan(devices or count, job.count, indexing)
+            plan = make_plan(saved, devices or count, job.count, indexing)
         saved = replace(saved, step=job.from_first(saved.step))
         step = f" at step {saved.step:,}" if saved.step else ""
         mesh = "".join(f", {axis}={size}" for axis, size in plan.layout.mesh if size > 1)

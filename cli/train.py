@@ -21,6 +21,7 @@ from llmtrain.presets.layout import DeviceCountError
 from llmtrain.trainer.agreement import check_same_job
 from llmtrain.trainer.cluster import Address
 from llmtrain.trainer.compile_cache import use_compile_cache
+from llmtrain.trainer.downloads import download_tokenizer, first_host_first
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.local_hosts import die_with_launcher, move_output_to
 from llmtrain.trainer.plan import Plan, default_rate
@@ -123,6 +124,7 @@ def train(
         if place and hosts and hosts != job.count:
             raise UserError(f"The scheduler started {job.count} hosts, not {hosts}. Leave --hosts out.")
         console.quiet = not (job.is_first or launched)
+        download_tokenizer(job, first_host_first(job, lambda: resolve_config(command.presets, command.overrides)))
         plan = _show_plan(console, command, job.count if place else hosts or 1, job)
         if not dry_run:
             use_compile_cache(run.compile_cache)

@@ -18,7 +18,7 @@ def batch_shards(config: Config, layout: Layout) -> int:
     return math.lcm(*map(layout.get_mesh_axes_size, axes))
 
 
-def fit_batch(config: Config, layout: Layout, hosts: int = 1, least: int = DEFAULT_BATCH_SIZE) -> int:
+def fit_batch(config: Config, layout: Layout, least: int = DEFAULT_BATCH_SIZE) -> int:
     """The given batch size if it divides; without one, the smallest from `least` up that does."""
     train, outer = config.train, layout.outside_the_pipeline()
     shards = math.lcm(batch_shards(config, outer), layout.get_mesh_axes_size(outer.spec(LOGITS)[0]))

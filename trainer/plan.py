@@ -99,7 +99,7 @@ def make_plan(
     name, tokenizer = tokenizer_for(config)
     given = config = config.model_copy(update={"data": _with_absolute_paths(config.data)})
     vocab_size = config.model.vocab_size or ceil_div(tokenizer.vocab_size, 64) * 64  # whole tiles, and room to shard
-    batch_size = fit_batch(config, layout, hosts)
+    batch_size = fit_batch(config, layout)
     config = _with(config, data={"tokenizer": name}, model={"vocab_size": vocab_size}, train={"batch_size": batch_size})
     rows = batch_size // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
     schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
@@ -158,7 +158,7 @@ def _warnings(
         yield f"train.steps ends before data.epochs, which takes {length.epoch_steps:,}. For all, set train.steps=null."
     if corpus and version_1 and config.train.rows > 1:
         yield EQUAL_ROWS_WARNING
-    yield from (source.slow_start(config.train.rows // hosts) for source in (corpus.sources if corpus else ()))
+    yield from (source.slow_start(ceil_div(config.train.rows, hosts)) for source in (corpus.sources if corpus else ()))
     if (config.optimizer.warmup_steps or 0) > length.steps:
         yield "The warm-up is longer than the run, so the learning rate never reaches its peak."
     if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):

@@ -39,7 +39,10 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.in_bucket = path.startswith("gs://")
         if "://" in path and not self.in_bucket:
-            raise UserError(f"run.dir={path} is neither a local path nor a gs:// URL. Mount it, and give that path.")
+            raise UserError(
+                f"run.dir={path} is neither a local path nor a gs:// URL. Use a disk or a shared file system. "
+                "A mounted S3 bucket will not do, as it cannot rename."
+            )
         self.path: Path = _bucket_path(path) if self.in_bucket else local_path(path).absolute()
         self.local = cache_folder() / "runs" / path.removeprefix("gs://").strip("/") if self.in_bucket else self.path
         self.record = self.path / "run.json"

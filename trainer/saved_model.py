@@ -95,7 +95,7 @@ class SavedModel:
     def _plan(self, data: Settings, devices: int, hosts: int, indexing: Indexing | None = None) -> Plan:
         settings = self.config.model_dump(mode="json") | {"data": data}
         least = devices * ceil_div(EVAL_LENGTH, self.config.train.seq_len)
-        settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), hosts, least)
+        settings["train"]["batch_size"] = fit_batch(self.config, resolve_layout(self.config, devices), least)
         plan = make_plan(validate(settings), devices, hosts, "evaluate", indexing)
         if self.tokenizer not in (None, plan.tokenizer.fingerprint):
             raise UserError(

@@ -6,6 +6,7 @@ from typing import Any
 from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.weights import RouterBias
 from llmtrain.presets.schema import ModelConfig
+from llmtrain.trainer.downloads import download_weights
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.run_reference import find_run
 
@@ -18,6 +19,7 @@ def weight_reader(
 ) -> ReadWeights:
     """`source` is RUN@STEP, or a Hugging Face model's name or folder."""
     if not (run := find_run(source)):
+        download_weights(hosts or Hosts(), source)
         return Reader(source, model, variables).read
     from llmtrain.trainer.checkpoints import read_weights
 

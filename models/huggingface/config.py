@@ -30,7 +30,7 @@ def read_model_config(source: str) -> ModelConfig:
         raise UserError(f"In the config.json of {source}: {error}") from None
     except (TypeError, AttributeError, ArithmeticError) as error:
         raise UserError(f"A field in the config.json of {source} has the wrong type: {error}.") from None
-    return model.model_copy(update={"name": PurePath(source).name or "custom", "init_from": source})
+    return model.model_copy(update={"name": PurePath(files.name).name or "custom", "init_from": source})
 
 
 def from_fields(given: Fields) -> ModelConfig:

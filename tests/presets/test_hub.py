@@ -154,3 +154,21 @@ def test_a_run_records_its_commit_and_resumes_without_the_hub(hub, llmtrain):
     hub.requests.clear()
     assert "Finished at step 2" in llmtrain(*job, **hub.variables(cache="empty")).stdout
     assert hub.requests == [] and json.loads(Path("run/run.json").read_text())["config"] == before
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        ["train", f"model.init_from={MODEL}", "run.dir=run", "train.seq_len=24", "train.steps=1"],
+        ["generate", MODEL, "--prompt", "a", "--max-tokens", 1],
+    ],
+    ids=["train", "generate"],
+)
+def test_only_the_first_host_of_a_command_asks_the_hub(hub, executable, job):
+    random_model("real", "llama")
+    hub.refs["main"], hub.moves = hub.commit("real"), {"main": hub.new}
+    command = [executable, *job, "--coordinator", f"127.0.0.1:{free_port()}", "--hosts", 2, "--host-id"]
+    with started(*(([*command, host], hub.variables(f"host{host}")) for host in range(2))) as hosts:
+        errors = [host.communicate()[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [0, 0], errors
+    assert {each.client for each in hub.requests} == {"host0"}
