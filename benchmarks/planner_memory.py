@@ -12,7 +12,7 @@ from llmtrain.presets.hardware import parse_topology
 from llmtrain.trainer.compile_check import check_compile
 from llmtrain.trainer.dry_plan import plan_without_data
 from llmtrain.trainer.estimate.planner import Planner
-from llmtrain.trainer.plan import resolve_config
+from llmtrain.trainer.settings import resolve_config
 
 TOLERANCE = 0.15
 

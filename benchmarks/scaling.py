@@ -13,7 +13,8 @@ from timing import temporary_bytes, time_llmtrain
 from llmtrain.models.kernels.cpu import settle
 from llmtrain.trainer.backend import compiler_options
 from llmtrain.trainer.optimizer import make_optimizer
-from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.plan import make_plan
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.step import Trainer
 
 WORKLOADS = Path(__file__).with_name("workloads")

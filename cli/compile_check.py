@@ -22,7 +22,7 @@ from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.compile_check import CompileReport, attached_devices, check_compile
 from llmtrain.trainer.dry_plan import plan_without_data
-from llmtrain.trainer.plan import resolve_config
+from llmtrain.trainer.settings import resolve_config
 
 EVERY_MESH_ON = Topology("cpu", 8)
 

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from llmtrain.cli.options import DryRun, Hosts, Json, Presets, print_config, show_plan
+from llmtrain.cli.options import DryRun, Json, PlannedHosts, Presets, print_config, show_plan
 from llmtrain.cli.output import make_console, make_table, printable
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.readers.base import BadRow, Row
@@ -21,7 +21,7 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.schema import SYNTHETIC
 from llmtrain.trainer.host_shares import batch_parts, host_lanes
-from llmtrain.trainer.hosts import Hosts as OneHost
+from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.lineage import past_of_parent
 from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.positions import first_progress
@@ -39,7 +39,7 @@ Throughput = Annotated[bool, typer.Option("--throughput", help="Time host 0's tr
 def inspect_data(
     arguments: Arguments = None,
     presets: Presets = None,
-    hosts: Hosts = 1,
+    hosts: PlannedHosts = 1,
     dump: Dump = False,
     batches: Batches = None,
     throughput: Throughput = False,
@@ -92,7 +92,7 @@ def _print_batches(plan: Plan, wanted: int) -> None:
         plan = replace(plan, past=past_of_parent(plan.config, plan.corpus))
     first, rows = plan.past.step + 1 if plan.past.handover else 1, range(plan.config.train.rows)
     with training_batches(plan.config, plan.corpus, plan.cuts, rows) as batches:
-        batches.set_state(first_progress(plan, rows, OneHost()).lanes)
+        batches.set_state(first_progress(plan, rows, Hosts()).lanes)
         for step, batch in zip(range(first, plan.length.last_step + 1)[:wanted], batches, strict=False):
             if not batch.real.any():
                 break

@@ -14,7 +14,8 @@ from llmtrain.cli.suggest import fitting_sizes
 from llmtrain.data.index import Team
 from llmtrain.presets.hardware import MAX_DEVICES, find_topology
 from llmtrain.presets.layout import fewest_devices
-from llmtrain.trainer.plan import Plan, Purpose, make_plan, resolve_config
+from llmtrain.trainer.plan import Plan, Purpose, make_plan
+from llmtrain.trainer.settings import resolve_config
 
 Presets = Annotated[
     list[str] | None,
@@ -29,7 +30,7 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over every preset, such as train.steps=100."),
 ]
 Devices = Annotated[int | None, typer.Option(min=1, max=MAX_DEVICES, help="Simulate this many CPU devices.")]
-Hosts = Annotated[int, typer.Option(min=1, max=MAX_DEVICES, help="Plan for this many hosts.")]
+PlannedHosts = Annotated[int, typer.Option(min=1, max=MAX_DEVICES, help="Plan for this many hosts.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the resolved config, and stop.")]
 

@@ -10,12 +10,13 @@ from rich.console import Console
 from llmtrain.cli.compile_check import Cluster
 from llmtrain.cli.data_view import data_report, host_reads
 from llmtrain.cli.mesh_view import report_tensors
-from llmtrain.cli.options import Devices, DryRun, Hosts, Json, Overrides, Presets, print_config, show_plan
+from llmtrain.cli.options import Devices, DryRun, Json, Overrides, PlannedHosts, Presets, print_config, show_plan
 from llmtrain.cli.output import DOES_NOT_FIT, fail, make_console
 from llmtrain.cli.suggest import fitting_sizes, given_keys, nothing_fits, suggest_layouts
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology, parse_topology
-from llmtrain.trainer.plan import Plan, resolve_config
+from llmtrain.trainer.plan import Plan
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.sharding_check import check_sharding
 from llmtrain.trainer.tensors import describe_activations, describe_weights
 
@@ -30,7 +31,7 @@ def shard_plan(
     overrides: Overrides = None,
     presets: Presets = None,
     files: Files = None,
-    hosts: Hosts = 1,
+    hosts: PlannedHosts = 1,
     devices: Devices = None,
     tensors: Tensors = False,
     suggest: Suggest = False,

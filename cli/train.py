@@ -210,7 +210,7 @@ def _rollback(command: Command, run: "Run") -> str:
     if step is None and not run.first_step:
         return f"There is no sound checkpoint. To start again at a lower rate:\n  {command.setting(f'run.dir={path}')}"
     folders = (RunFolder(f"{path}-{number}") for number in count(2))
-    command = command.setting(f"run.dir={next(each for each in folders if not each.record.exists()).path}")
+    command = command.setting(f"run.dir={next(each for each in folders if not each.is_run()).path}")
     if step is None:
         return f"No checkpoint of {path} is sound. Begin anew at a lower rate, with its settings and another run.dir."
     command = command.setting(f"run.parent={Checkpoint(str(path), step)}")

@@ -3,17 +3,25 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from pydantic import ValidationError
-
+from llmtrain.presets.balancing import balance_tiny_model, keep_balancing
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.interpolation import escaped, interpolate
 from llmtrain.presets.preset_file import Settings, load_preset, load_rule_file, parse_yaml, shipped_presets
-from llmtrain.presets.schema import Config, MoeConfig
+from llmtrain.presets.schema import Config
 
 DEFAULT_MODEL, DEFAULT_MESH = "llama-tiny", "default"
-BALANCING_KEYS = ("bias_rate", "balance_weight")
+
+
+class Layer(NamedTuple):
+    settings: Settings
+    origin: Literal["shipped", "stored", "file", "override"]
+
+    @property
+    def is_whole_model(self) -> bool:
+        model = self.settings.get("model")
+        return self.origin != "override" and isinstance(model, dict) and "name" in model
 
 
 def merge_settings(
@@ -24,52 +32,45 @@ def merge_settings(
     A preset that describes a whole model starts from `base_model`, if the weights come with one.
     """
     try:
-        files = [load_preset(name) for name in presets]
-        default_model = [DEFAULT_MODEL, *(file.pop("default_model") for file in files if "default_model" in file)][-1]
+        layers = _layers(presets, overrides, stored or {}, has_weights=bool(base_model))
         merged = Config().model_dump(mode="json")
-        for layer in (
-            load_preset(DEFAULT_MESH),
-            {} if base_model else load_preset(str(default_model or DEFAULT_MODEL), "models"),
-            escaped(stored or {}),
-            *files,
-        ):
-            _apply(merged, layer, base_model=base_model)
-        # A rule file comes first, so that it never undoes another override.
-        ordered = sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule="))
-        typed = [parse_override(override) for override in ordered]
-        for layer in typed:
-            _apply(merged, layer, from_file=False)
+        for layer in layers:
+            _apply(merged, layer, base_model)
         settings = interpolate(merged)
     except RecursionError:
         raise UserError("The config nests too deeply, or refers to itself. No setting is over 4 levels deep.") from None
+    if not base_model:
+        balance_tiny_model(settings, _model_keys(layers, "shipped", "stored", "file", "override"))
     if stored and "run" in stored:  # a run's settings, not an imported model's
-        _keep_balancing(settings, stored, _keys_set_by_user(presets, files, typed))
+        keep_balancing(settings, stored, _model_keys(layers, "file", "override"))
     return settings
 
 
-def _keys_set_by_user(presets: Sequence[str], files: list[Settings], overrides: list[Settings]) -> set[str]:
-    """Those of the overrides, and of the user's own files from the last whole model on."""
+def _layers(presets: Sequence[str], overrides: Sequence[str], stored: Settings, has_weights: bool) -> list[Layer]:
     shipped = shipped_presets()
+    files = [Layer(load_preset(name), "shipped" if name in shipped else "file") for name in presets]
+    named = [file.settings.pop("default_model") for file in files if "default_model" in file.settings]
+    default_model = [DEFAULT_MODEL, *named][-1] or DEFAULT_MODEL
+    # A rule file comes first, so that it never undoes another override.
+    ordered = sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule="))
+    return [
+        Layer(load_preset(DEFAULT_MESH), "shipped"),
+        Layer({} if has_weights else load_preset(str(default_model), "models"), "shipped"),
+        Layer(escaped(stored), "stored"),
+        *files,
+        *(Layer(parse_override(override), "override") for override in ordered),
+    ]
+
+
+def _model_keys(layers: list[Layer], *origins: str) -> set[str]:
+    """The keys that layers of these origins set, from the last whole model on."""
     keys: set[str] = set()
-    for name, file in zip(presets, files, strict=True):
-        if _is_whole_model(file):
+    for layer in layers:
+        if layer.is_whole_model:
             keys.clear()
-        if name not in shipped:
-            keys.update(dict(flatten(file)))
-    return keys.union(*(dict(flatten(override)) for override in overrides))
-
-
-def _keep_balancing(settings: Settings, stored: Settings, set_by_user: set[str]) -> None:
-    """Defaults and shipped presets change between releases, and must not change how a run balances its experts."""
-    try:
-        was, now = (MoeConfig.model_validate(side["model"]["moe"]) for side in (stored, settings))
-    except (KeyError, TypeError, ValidationError):  # no experts, or a fault that validation will explain
-        return
-    # A run that has not trained yet may be given another model, which brings its own values.
-    if (was.experts, was.width, was.scoring) == (now.experts, now.width, now.scoring):
-        for key in BALANCING_KEYS:
-            if f"model.moe.{key}" not in set_by_user:
-                settings["model"]["moe"][key] = getattr(was, key)
+        if layer.origin in origins:
+            keys.update(dict(flatten(layer.settings)))
+    return keys
 
 
 @functools.cache
@@ -77,19 +78,15 @@ def default_rules() -> tuple[tuple[str, tuple[str, ...]], ...]:
     return tuple((name, tuple(axes)) for name, axes in load_preset(DEFAULT_MESH)["logical_axis_rules"])
 
 
-def _is_whole_model(file: Settings) -> bool:
-    return isinstance(file.get("model"), dict) and "name" in file["model"]
-
-
-def _apply(merged: Settings, layer: Settings, from_file: bool = True, base_model: Settings | None = None) -> None:
-    if rule_file := layer.get("custom_mesh_and_rule"):
-        _apply(merged, load_rule_file(str(rule_file)))
-    if from_file and _is_whole_model(layer):  # nothing of the previous one stays
+def _apply(merged: Settings, layer: Layer, base_model: Settings | None = None) -> None:
+    if rule_file := layer.settings.get("custom_mesh_and_rule"):
+        _apply(merged, Layer(load_rule_file(str(rule_file)), "file"))
+    if layer.is_whole_model:  # nothing of the previous one stays
         merged["model"] = escaped(base_model or Config().model.model_dump())
-    if from_file and isinstance(axes := layer.get("mesh_axes"), list):
+    if layer.origin != "override" and isinstance(axes := layer.settings.get("mesh_axes"), list):
         for section in ("parallelism", "dcn_parallelism"):  # a new mesh: earlier sizes stay for the axes it has too
             merged[section] = {axis: size for axis, size in flatten(merged[section]) if axis in axes}
-    for key, value in flatten(layer):
+    for key, value in flatten(layer.settings):
         _set(merged, key, value)
 
 

@@ -26,7 +26,7 @@ def check_same_job(plan: Plan, stop_at: int | None, hosts: Hosts) -> None:
     if hosts.count == 1:
         return
     record, run_dir = plan.record(), plan.config.run.dir
-    job: dict[str, Any] = {"finds a run in run.dir": bool(run_dir) and RunFolder(str(run_dir)).record.exists()}
+    job: dict[str, Any] = {"finds a run in run.dir": bool(run_dir) and RunFolder(str(run_dir)).is_run()}
     job |= dict([*flatten(record.identity), *flatten(versions(), "version of ")])
     job |= {"model.init_from": _first_weights(plan), "first step": plan.past.step + 1}
     job |= {key: value for key, value in flatten(record.config) if key not in PLACES}

@@ -1,13 +1,15 @@
 """A checkpoint's files, in Orbax's layout: Zarr arrays in one OCDBT store for each host, and an index over them all.
 
-They are read and written with TensorStore. Orbax itself takes a path for a glob pattern or a URL, and cannot repeat
-one host's part of a save.
+Orbax reads the arrays onto the devices. They are written with TensorStore, as Orbax does it, because Orbax's own save
+cannot repeat one host's failed write, waits for ever on a host that has failed, and takes its path for a glob pattern.
 """
 
+import asyncio
 import json
 import math
 import zlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -245,18 +247,15 @@ def read_arrays(stored: dict[str, ts.TensorStore], wanted: dict[str, Any]) -> di
 
 
 def _read_together(stored: dict[str, ts.TensorStore], shardings: dict[str, Any]) -> dict[str, Array]:
-    reads = {}
-    with ts.Batch() as batch:  # so that shards which share a chunk read it once
-        for name, array in stored.items():
-            for index in shardings[name].addressable_devices_indices_map(array.shape).values():
-                if (name, str(index)) not in reads:  # a slice is not hashable before Python 3.12
-                    reads[name, str(index)] = array[index].read(batch=batch)
-    results(list(reads.values()))
+    from orbax.checkpoint.serialization import async_deserialize  # slow to import, and a new run reads nothing
 
-    def placed(name: str) -> Array:
-        shape, sharding = stored[name].shape, shardings[name]
-        indices = sharding.addressable_devices_indices_map(shape)
-        shards = [jax.device_put(reads[name, str(index)].result(), device) for device, index in indices.items()]
-        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+    async def read_all() -> list[Any]:
+        reads = (async_deserialize(shardings[name], array.spec(retain_context=True)) for name, array in stored.items())
+        return await asyncio.gather(*reads, return_exceptions=True)
 
-    return jax.block_until_ready({name: placed(name) for name in stored})
+    with ThreadPoolExecutor(1) as pool:  # the calling thread may have an event loop of its own
+        outcomes = pool.submit(asyncio.run, read_all()).result()
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome.__cause__ or outcome  # Orbax wraps TensorStore's error in a plain Exception
+    return jax.block_until_ready({name: array for name, (array, _) in zip(stored, outcomes, strict=True)})

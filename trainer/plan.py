@@ -27,7 +27,6 @@ from llmtrain.trainer.rates import RateSchedule, continued
 from llmtrain.trainer.record import Record
 from llmtrain.trainer.run_length import RunLength, run_length
 from llmtrain.trainer.saved_tokenizer import tokenizer_for
-from llmtrain.trainer.settings import resolve_config  # noqa: F401 TEMPORARY
 
 # To inspect data, its ids need fit no vocabulary that was not given. To evaluate, no training data is opened.
 Purpose = Literal["train", "inspect", "evaluate"]

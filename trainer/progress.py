@@ -21,8 +21,9 @@ class Progress(NamedTuple):
 
 def read_stored_progress(checkpoint: Checkpoint) -> dict[str, Any]:
     """In the format that it was written in. Its checksum is checked when the arrays are read."""
-    path = checkpoint.folder.checkpoints / str(checkpoint.step)
+    folder = checkpoint.folder
+    path = folder.checkpoints / str(checkpoint.step)
     try:
-        return dict(json.loads((path / "data" / "metadata").read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+        return dict(json.loads(folder.read_whole(path / "data" / "metadata") or b""))
+    except (ValueError, TypeError):
         raise UserError(f"The checkpoint {path} is damaged or has been removed. Name another step.") from None

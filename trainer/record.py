@@ -47,12 +47,12 @@ class Record(NamedTuple):
 
 
 def read_record(folder: RunFolder) -> Record | None:
-    if not folder.record.exists():
+    if (content := folder.read_whole(folder.record)) is None:
         if taken := [path for path in (folder.path / folder.metrics.name, folder.checkpoints) if path.exists()]:
             raise UserError(f"{folder.path} has {taken[0].name} but no run.json. Choose another run.dir.")
         return None
     try:
-        stored = json.loads(folder.record.read_bytes())
+        stored = json.loads(content)
         if (found := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"{folder.path} has format {found}; this release reads up to {FORMAT_VERSION}. Upgrade llmtrain."

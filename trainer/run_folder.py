@@ -59,6 +59,9 @@ class RunFolder:
         name = "".join(character if character.isalnum() else "-" for character in model_name[:40])
         return cls(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(2)}")
 
+    def is_run(self) -> bool:
+        return retried_at(self.record, self.record.exists)
+
     def has_trained(self) -> bool:
         """A checkpoint that was set aside counts, since it holds this run's weights."""
         metrics = self.path / self.metrics.name

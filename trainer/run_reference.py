@@ -56,10 +56,10 @@ class RunReference(NamedTuple):
 
 def find_run(text: str) -> RunReference | None:
     """None if `text` names no run, as when it names a Hugging Face model."""
-    if found := next((reading for reading in _readings(text) if reading.folder.record.exists()), None):
+    if found := next((reading for reading in _readings(text) if reading.folder.is_run()), None):
         return found
     run, _, step = text.rpartition("@")
-    if run and "/" not in step and RunFolder(run).record.exists():
+    if run and "/" not in step and RunFolder(run).is_run():
         raise UserError(f"In {text}, a step must follow the @, as in {run}@500. Without one, the newest is taken.")
     return None
 

@@ -15,9 +15,9 @@ from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer import absent_devices, compile_check, devices
 from llmtrain.trainer.absent_devices import has_compiler
 from llmtrain.trainer.dry_plan import plan_without_data
-from llmtrain.trainer.plan import resolve_config
 from llmtrain.trainer.record import write_record
 from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.step import Trainer
 
 DEEPSEEK = ["--preset", "ds3-large-pp", "--preset", "deepseek3-671b", "--topology", "h100:2048", "train.seq_len=4096"]

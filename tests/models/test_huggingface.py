@@ -21,7 +21,7 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.preset_file import load_preset, shipped_presets
 from llmtrain.presets.schema import ModelConfig
 from llmtrain.trainer.cost import active_parameters, all_parameters
-from llmtrain.trainer.plan import resolve_config
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.step import Trainer
 
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from llmtrain.data.packing import pack
-from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.plan import make_plan
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.step import Trainer
 
 SMALL = "model.width=32 model.mlp_width=48 model.head_dim=8 train.seq_len=24 train.batch_size=8"

@@ -47,7 +47,8 @@ from llmtrain.presets.hardware import parse_topology
 from llmtrain.trainer import cluster
 from llmtrain.trainer.compile_report import lower_for
 from llmtrain.trainer.devices import simulate_devices
-from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.plan import make_plan
+from llmtrain.trainer.settings import resolve_config
 
 cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
 simulate_devices(8)
@@ -71,7 +72,8 @@ import sys, jax
 from llmtrain.presets.hardware import parse_topology
 from llmtrain.trainer.absent_devices import describe_devices
 from llmtrain.trainer.devices import simulate_devices
-from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.plan import make_plan
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.step import Trainer
 
 simulate_devices(1)

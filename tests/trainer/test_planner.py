@@ -17,8 +17,8 @@ from llmtrain.trainer.estimate.memory import held_layers, layer_runs
 from llmtrain.trainer.estimate.planner import Planner
 from llmtrain.trainer.estimate.shares import divide_job
 from llmtrain.trainer.estimate.step_time import BUBBLE, LINK_SPEED, Network
-from llmtrain.trainer.plan import resolve_config
 from llmtrain.trainer.program_text import read_collectives, sent_share
+from llmtrain.trainer.settings import resolve_config
 from llmtrain.trainer.sharding_check import check_sharding
 
 
