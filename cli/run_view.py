@@ -19,6 +19,8 @@ def print_start(console: Console, run: "Run") -> None:
         for source, old in zip(plan.corpus.sources if plan.corpus else (), handover.sources, strict=True):
             place = f"goes on after {plural(old.trained, 'token')}" if old else "is new, and starts at its beginning"
             say(console, f"{source.name} {place}.")
+        for step, line in handover.later_changes:
+            say(console, f"The parent changed after step {step:,}, and so does this phase: {line}", "yellow")
     else:
         say(console, f"Run folder: {run.folder.path}" + (f", resuming after step {run.step:,}" if run.step else ""))
     for line in [*(f"Changed {change}" for change in ([] if run.is_finished else run.changes)), *run.notes]:

@@ -12,6 +12,7 @@ from llmtrain.presets.hardware import MAX_DEVICES
 MAX_STEP_TOKENS = 2**31 - 1  # they are counted in int32
 MAX_BATCH_SIZE = 2**21
 MAX_FACTOR = 1_000_000
+SMALLEST_SCALE = 1e-18
 FOREVER = 1e8  # three years in seconds; JAX's own timeouts overflow on much more
 
 
@@ -44,7 +45,7 @@ def _fits_float32(value: float) -> float:
 
 
 def _squares_fit_float32(value: float) -> float:
-    if not 1e-18 <= value <= MAX_FACTOR:
+    if not SMALLEST_SCALE <= value <= MAX_FACTOR:
         raise ValueError("should be from 1e-18 to 1e6, so that its square stays well within float32")
     return value
 

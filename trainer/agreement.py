@@ -9,6 +9,7 @@ from typing import Any
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import ModelFiles
 from llmtrain.presets.resolve import flatten
+from llmtrain.presets.retry import retried_at
 from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.plan import Plan
 from llmtrain.trainer.record import differences, versions
@@ -47,7 +48,7 @@ def _first_weights(plan: Plan) -> str | None:
         return None
     if run := find_run(source):
         sums = run.folder.checkpoints / str(run.checkpoint().step) / "checksums" / "metadata"
-        return f"a checkpoint with the checksum {zlib.crc32(sums.read_bytes()):08x}"
+        return f"a checkpoint with the checksum {zlib.crc32(run.folder.read_whole(sums) or b''):08x}"
     if not (folder := ModelFiles(source).folder):
         return source  # on the hub, with its commit
     checksum = 0
@@ -65,14 +66,14 @@ def check_folder_is_shared(folder: RunFolder, hosts: Hosts, timeout: float) -> N
         return
     name = f".seen-{secrets.token_hex(8)}"
     if hosts.is_first:
-        (folder.path / name).write_bytes(b"")
+        folder.write_whole(folder.path / name, b"")
     mark = folder.path / hosts.from_first(name)
     deadline = time.monotonic() + min(SECONDS_TO_APPEAR, timeout / 2)
-    while not (seen := mark.exists()) and time.monotonic() < deadline:
+    while not (seen := retried_at(mark, mark.exists)) and time.monotonic() < deadline:
         time.sleep(0.5)
     blind = hosts.gather(None if seen else True)
     if hosts.is_first:
-        mark.unlink()
+        folder.remove_file(mark)
     if blind:
         raise UserError(
             f"{hosts.name(blind)} cannot see {folder.path} as host 0 does. "

@@ -7,6 +7,8 @@ from llmtrain.trainer.metrics import Metrics
 
 RECENT_STEPS, UNSOUND_LIMIT = 20, 10
 LOSS_FACTOR = 2  # over the loss of guessing, or the first step's if that is higher
+SPIKE_NATS = 1.0  # above the usual loss
+FALL_SHARE, RISE_SHARE = 0.5, 0.01  # how far the usual loss moves towards a step's
 
 
 class DivergenceCheck:
@@ -15,8 +17,9 @@ class DivergenceCheck:
     A step's loss comes from the weights before its update, so only a later step can show that a state is sound.
     """
 
-    def __init__(self, vocab_size: int, first_loss: float | None) -> None:
+    def __init__(self, vocab_size: int, first_loss: float | None, usual_loss: float | None = None) -> None:
         self.guessing, self.first_loss = math.log(max(vocab_size, 2)), first_loss
+        self.usual_loss = usual_loss
         self.skipped = 0
         self.any_sound = False
         self._recent: deque[str | None] = deque(maxlen=RECENT_STEPS)  # each step's fault
@@ -30,14 +33,20 @@ class DivergenceCheck:
             return f"the loss was above {limit:.1f}, where guessing gives {self.guessing:.1f}"
         return None
 
-    def add(self, metrics: Metrics) -> bool:
-        """Whether the step was sound."""
+    def is_usual(self, metrics: Metrics) -> bool:
+        """Whether a step was sound and in no spike, so that the checkpoints before it may replace older ones."""
+        return not self.fault(metrics) and not metrics["loss"] > (self.usual_loss or math.inf) + SPIKE_NATS
+
+    def add(self, metrics: Metrics) -> None:
         if self.first_loss is None and not metrics["skipped"] and metrics["scored_tokens"]:
             self.first_loss = metrics["loss"]
         self._recent.append(fault := self.fault(metrics))
         self.skipped += metrics["skipped"]
         self.any_sound |= not fault
-        return not fault
+        if not fault and metrics["scored_tokens"]:
+            usual = self.usual_loss or metrics["loss"]
+            gap = metrics["loss"] - usual
+            self.usual_loss = usual + gap * (RISE_SHARE if gap > 0 else FALL_SHARE)
 
     def verdict(self, has_ended: bool = False) -> str | None:
         """Why the run has diverged, if it has. One that has ended cannot wait to see more steps."""

@@ -22,7 +22,7 @@ from llmtrain.trainer.record import Record, read_record, record_of
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.run_length import Origin
 from llmtrain.trainer.run_reference import Checkpoint
-from llmtrain.trainer.settings import inherited
+from llmtrain.trainer.settings import LAUNCH_KEYS, inherited
 
 READING_KEYS = {"text_rows", "use_masks", "mark_ids", "token_dtype"}
 
@@ -63,6 +63,13 @@ class Handover:
     @cached_property
     def parent(self) -> Config:
         return validate(inherited(self.record))
+
+    @property
+    def later_changes(self) -> list[tuple[int, str]]:
+        """Those that the parent made after the checkpoint, which the phase inherits. Each comes with its step."""
+        changes = [change for change in self.record.changes if change.step >= self.checkpoint.step]
+        not_inherited = (*LAUNCH_KEYS, "devices")
+        return [(step, line) for step, lines in changes for line in lines if not line.startswith(not_inherited)]
 
     @cached_property
     def progress(self) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class Run:
         self._first_positions = progress.lanes
         self._saved_positions = self._gather_positions(progress.lanes)
         self.tokens_seen = progress.tokens_seen
-        self.divergence = DivergenceCheck(self.config.model.vocab_size or 0, progress.first_loss)
+        self.divergence = DivergenceCheck(self.config.model.vocab_size or 0, progress.first_loss, progress.usual_loss)
         self.sound_step: int | None = None  # once the run has diverged, the checkpoint to go back to
         self._sound_batch: Batch | None = None
         self.data_ended = False
@@ -169,6 +169,7 @@ class Run:
                     self._save(position)
                 yield metrics
         self._check_last_state(train_step, self._sound_batch or current.batch)
+        self.checkpoints.wait()  # an error that is raised next would cut the other hosts' writes short
 
     def _before_first_step(self) -> None:
         """Only now do changed settings enter the record, so that it tells of nothing that was not trained."""
@@ -192,11 +193,13 @@ class Run:
         self.hosts.progress += 1
         _, on_device = train_step(self.state, batch)
         del self.state  # the step has used up its arrays
-        if fault := self.divergence.fault(step_metrics(on_device, self.config.model)):
-            self._diverge(self.divergence.verdict(has_ended=True) or f"after its last update, {fault}")
-        self.checkpoints.accept()
+        metrics = step_metrics(on_device, self.config.model)
         if verdict := self.divergence.verdict(has_ended=True):
             self._diverge(verdict)
+        if fault := self.divergence.fault(metrics):
+            self._diverge(f"after its last update, {fault}")
+        if self.divergence.is_usual(metrics):
+            self.checkpoints.accept()
 
     def _diverge(self, verdict: str) -> NoReturn:
         self.sound_step = self.checkpoints.reject()
@@ -252,7 +255,9 @@ class Run:
 
     def _save(self, own: Positions) -> None:
         self._saved_positions = self._gather_positions(own)
-        progress = Progress(self._saved_positions, self.tokens_seen, self.divergence.first_loss)
+        progress = Progress(
+            self._saved_positions, self.tokens_seen, self.divergence.first_loss, self.divergence.usual_loss
+        )
         self.checkpoints.save(self.step, self.trainer.to_stored(self.state), progress.to_json())
 
     def _fetch(self, step: _InFlight) -> Metrics:
@@ -270,7 +275,8 @@ class Run:
         self._recorded_step = metrics["step"]
         if self.log:
             self.log.write(metrics)
-        if self.divergence.add(metrics):
+        self.divergence.add(metrics)
+        if self.divergence.is_usual(metrics):
             self.checkpoints.accept()
             self._sound_batch = batch
         if verdict := self.divergence.verdict():

@@ -19,7 +19,7 @@ from llmtrain.data.order import shuffled
 from llmtrain.data.readers.base import Reader
 from llmtrain.data.sharding import Cuts, compute_file_sharding, joined, share_of, tokens_by_lane
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, Config
+from llmtrain.presets.schema import COUNT_EVERYTHING, SMALLEST_SCALE, SYNTHETIC, Config
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.rates import RateSchedule
 
@@ -46,6 +46,8 @@ def upgrade_record(stored: dict[str, Any], has_trained: bool) -> dict[str, Any]:
     if stored["format_version"] == FORMAT_VERSION:
         return stored
     config, identity = stored["config"], stored["identity"]
+    for model in (config["model"], identity["model"]):  # float32 cannot tell a smaller one from this
+        model["norm_eps"] = max(model["norm_eps"], SMALLEST_SCALE)
     rates = RateSchedule.of(validate({name: config[name] for name in ("train", "optimizer")}))
     upgraded: dict[str, Any] = stored | {
         "given_steps": config["train"]["steps"],

@@ -23,9 +23,11 @@ def learning_rate(schedules: Sequence[RateSchedule], step: Array) -> Array:
     rates = _plain_rates(schedules[0])
     rate = rates(step)
     for before, schedule in pairwise(schedules):
-        # A lower peak is asked for to end a spike, so it holds at once.
-        lowered = schedule.peak / before.peak if schedule.peak < before.peak else 1
-        rates = _rates_from(lowered * rates(schedule.after_step), schedule)
+        reached = rates(schedule.after_step)
+        if schedule.peak < before.peak:  # which is asked for to end a spike, so it holds at once
+            in_proportion = reached * (schedule.peak / before.peak)
+            reached = jnp.clip(_plain_rates(schedule)(schedule.after_step), in_proportion, reached)
+        rates = _rates_from(reached, schedule)
         rate = jnp.where(step > schedule.after_step, rates(step), rate)
     return rate
 

@@ -16,7 +16,8 @@ def stored_progress(plan: Plan, stored: dict[str, Any], step: int, rows: Sequenc
     """Of the lanes of these batch `rows`, from a checkpoint that was trained on the plan's batches."""
     files = plan.past.version_1_files
     lanes = {row: upgrade_position(stored, row, plan.config, plan.corpus, plan.cuts, files) for row in rows}
-    return Progress(lanes, upgrade_tokens_seen(stored, step, plan.config), stored.get("first_loss"))
+    tokens_seen = upgrade_tokens_seen(stored, step, plan.config)
+    return Progress(lanes, tokens_seen, stored.get("first_loss"), stored.get("usual_loss"))
 
 
 def first_progress(plan: Plan, rows: Sequence[int], hosts: Hosts) -> Progress:

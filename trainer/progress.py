@@ -13,6 +13,7 @@ class Progress(NamedTuple):
     lanes: dict[int, Position]  # by batch row
     tokens_seen: int = 0  # a phase counts its parent's too
     first_loss: float | None = None  # on this data, which a diverged loss is compared with
+    usual_loss: float | None = None  # of the recent steps, which a spike is compared with
 
     def to_json(self) -> dict[str, Any]:
         lanes = {str(row): position.to_json() for row, position in self.lanes.items()}

@@ -56,12 +56,22 @@ class RunReference(NamedTuple):
 
 def find_run(text: str) -> RunReference | None:
     """None if `text` names no run, as when it names a Hugging Face model."""
-    if found := next((reading for reading in _readings(text) if reading.folder.is_run()), None):
-        return found
+    found = [reading for reading in _readings(text) if reading.folder.is_run()]
+    if len(found) > 1 and names_a_checkpoint(text):
+        raise UserError(
+            f"{text} is a run, and it also names step {found[1].step} of {found[1].folder.path}. "
+            "Rename one of those two folders."
+        )
+    if found:
+        return found[0]
     run, _, step = text.rpartition("@")
     if run and "/" not in step and RunFolder(run).is_run():
         raise UserError(f"In {text}, a step must follow the @, as in {run}@500. Without one, the newest is taken.")
     return None
+
+
+def names_a_checkpoint(text: str) -> bool:
+    return any(reading.step in reading.folder.saved_steps() for reading in _readings(text)[1:])
 
 
 def find_checkpoint(text: str) -> Checkpoint:

@@ -11,7 +11,7 @@ from llmtrain.presets.schema import TOKENIZER_KEYS, Config, ModelConfig, RunConf
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.record import Record, read_record, record_of
 from llmtrain.trainer.run_folder import RunFolder
-from llmtrain.trainer.run_reference import Checkpoint, find_checkpoint, find_run
+from llmtrain.trainer.run_reference import Checkpoint, find_checkpoint, find_run, names_a_checkpoint
 
 # These belong to a launch, not to a run: a resumed run does not inherit them.
 LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
@@ -78,6 +78,11 @@ def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> tuple[R
     given = run_section(None)
     folder = RunFolder(given.dir) if given.dir else None
     record = read_record(folder) if folder else None
+    if given.dir and not record and names_a_checkpoint(given.dir):
+        raise UserError(
+            f"run.dir={given.dir} names another run's checkpoint. Choose another name. To go on from that "
+            f"checkpoint, give --from {given.dir} as well."
+        )
     has_trained = bool(folder and record and folder.has_trained())
     if given.parent and not (record and record.parent and record.parent.is_named_by(given.parent)):
         if folder and has_trained:

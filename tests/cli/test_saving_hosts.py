@@ -39,6 +39,36 @@ def test_a_save_that_fails_on_one_host_ends_all_with_its_error(executable, faili
     assert ended - Path("run/checkpoints").stat().st_mtime < 30
 
 
+SLOW_SAVE_AND_BAD_READ = """
+import time
+from llmtrain.cli import launch
+from llmtrain.presets.errors import UserError
+from llmtrain.trainer import checkpoints, loop
+
+write, next_batch = checkpoints.write_parts, loop.Run._next_batch
+checkpoints.write_parts = lambda *given: time.sleep(3) or write(*given)
+
+def unreadable(_):
+    raise UserError("A row cannot be read.")
+
+def fails_after_step_2(run):
+    if run.step == 2 and not run.hosts.is_first:
+        type(run.batches).__next__ = unreadable
+    return next_batch(run)
+
+loop.Run._next_batch = fails_after_step_2
+launch.main()
+"""
+
+
+def test_a_read_error_on_one_host_ends_the_job_only_once_all_have_saved(executable):
+    command = [sys.executable, "-c", SLOW_SAVE_AND_BAD_READ, *JOB, "--coordinator", f"127.0.0.1:{free_port()}"]
+    with started(*(([*command, "--hosts", 2, "--host-id", host], {}) for host in (0, 1))) as hosts:
+        errors = [host.communicate(timeout=240)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [2, 2] and all("A row cannot be read" in each for each in errors)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["2"]
+
+
 def test_a_first_host_that_is_not_jaxs_saves_to_a_bucket_under_any_name(monkeypatch):
     answer = mock.Handler.answer
 

@@ -86,6 +86,13 @@ def test_the_documented_jobset_mounts_its_files_and_restarts_only_what_may_pass(
     assert explain(UserError())[1] in rule["onExitCodes"]["values"] and 5 not in rule["onExitCodes"]["values"]
 
 
+def test_the_documented_service_is_headless_and_the_slurm_script_asks_for_all_memory():
+    service = documented("Service")
+    assert service["spec"]["clusterIP"] == "None" and service["spec"]["publishNotReadyAddresses"]
+    assert service["spec"]["selector"] == {"job-name": service["metadata"]["name"]}
+    assert re.search(r"^#SBATCH .*--mem=0", (Path(__file__).parents[2] / "docs/clusters.md").read_text(), re.MULTILINE)
+
+
 @pytest.fixture
 def pod(monkeypatch):
     """Pod 1 of the documented JobSet, on a clock that only sleeping moves. Pod 0 gets its name at `starts_at`."""

@@ -50,6 +50,25 @@ def test_the_last_sound_checkpoint_survives_a_stop_and_a_lower_rate_resumes_from
     assert [line["loss"] < 6 for line in read_metrics("run")] == [True] * 5
 
 
+def test_a_checkpoint_in_a_spike_replaces_no_older_one_until_the_loss_is_back(monkeypatch):
+    def with_spike(on_device, model):
+        metrics = real(on_device, model)
+        return metrics | {"loss": 4.5 if 4 <= metrics["step"] <= 7 else 2.5}
+
+    real = loop.step_metrics
+    monkeypatch.setattr(loop, "step_metrics", with_spike)
+    for stop_at, kept in [(2, [2]), (4, [2, 4]), (5, [2, 4, 5]), (8, [8])]:
+        train("train.steps=30", "checkpoint.keep=1", stop_at=stop_at)
+        assert RunFolder("run").saved_steps() == kept
+
+
+def test_a_lasting_rise_of_the_loss_becomes_usual():
+    check = DivergenceCheck(320, 5.8, 2.0)
+    step = {"loss": 4.0, "skipped": False, "scored_tokens": 1}
+    usual = [check.add(step) or check.is_usual(step) for _ in range(100)]
+    assert not any(usual[:50]) and usual[-1]
+
+
 def test_a_job_killed_before_it_could_judge_its_checkpoint_is_offered_the_one_before(monkeypatch):
     train("train.steps=30", "checkpoint.keep=1", stop_at=2)
     with monkeypatch.context() as patch:
@@ -59,15 +78,15 @@ def test_a_job_killed_before_it_could_judge_its_checkpoint_is_offered_the_one_be
 
 
 @pytest.mark.parametrize(("bad_steps", "fails"), [({4}, False), ({2, 3, 4}, True)])
-def test_bad_batches_cost_no_checkpoint_and_fail_a_run_that_is_mostly_of_them(bad_steps, fails, monkeypatch):
+def test_a_bad_batch_costs_no_checkpoint_and_a_run_that_is_mostly_of_them_fails(bad_steps, fails, monkeypatch):
     def with_bad_steps(on_device, model):
         metrics = real(on_device, model)
         return metrics | ({"loss": np.nan, "skipped": True} if metrics["step"] in bad_steps else {})
 
     real = loop.step_metrics
     monkeypatch.setattr(loop, "step_metrics", with_bad_steps)
-    assert diverge(match="3 of the last 4") == 4 if fails else len(train()) == 4
-    assert RunFolder("run").saved_steps() == [4]
+    assert diverge(match="3 of the last 4") is None if fails else len(train()) == 4
+    assert RunFolder("run").saved_steps() == ([] if fails else [4])
 
 
 def test_the_command_exits_with_6_and_its_advice_works(llmtrain, read_metrics):

@@ -43,6 +43,11 @@ def test_a_longer_stable_phase_and_a_lower_peak_are_the_plain_schedules():
         np.testing.assert_allclose(rates(first, plain._replace(after_step=600))[601:], rates(plain)[601:], rtol=1e-4)
 
 
+def test_a_peak_that_is_lowered_to_the_rate_reached_goes_on_from_it():
+    onwards = WSD._replace(after_step=1000, steps=3000, peak=0.1)
+    np.testing.assert_allclose(rates(COSINE, onwards)[1000:2400], 0.1, rtol=1e-5)
+
+
 def test_unchanged_settings_repeat_the_rates_from_any_older_checkpoint():
     longer = COSINE._replace(after_step=800, steps=2000)
     history = continued([COSINE], longer)

@@ -59,7 +59,7 @@ def test_steps_follow_adamw_written_by_hand():
 
 
 def test_router_bias_moves_once_a_step_by_the_global_load():
-    trainer = trainer_for("deepseek", "train.grad_accum=2", devices=2)
+    trainer = trainer_for("deepseek", "train.grad_accum=2", "model.moe.bias_rate=1e-3", devices=2)
     state = trainer.new_state()
     loads = jax.jit(lambda weights: naive.losses(weights, RAGGED, trainer.config.model)[2])(state.params | state.router)
     state, _ = trainer.compile_step()(state, trainer.place(RAGGED))
