@@ -6,7 +6,7 @@ model:
   mlp_width: 384
   heads: 4
   head_dim: 32
-  init_std: 0.05
+  init_std: 0.07
   rope:
     yarn: {factor: 4, original_length: 128}
   mla: {q_rank: 64, kv_rank: 32, rope_dim: 16, value_dim: 32}
@@ -19,5 +19,5 @@ model:
     groups: 4
     top_groups: 2
     routed_scale: 2.5
-    bias_rate: 5.0e-3
+    bias_rate: 1.0e-2
     balance_weight: 1.0e-2

@@ -6,6 +6,7 @@ model:
   heads: 4
   kv_heads: 2
   norm_eps: 1.0e-5
+  init_std: 0.07
   rope: {theta: 1000000}
   moe:
     experts: 8
@@ -14,4 +15,4 @@ model:
     shared_experts: 0
     dense_layers: 0
     scoring: softmax
-    balance_weight: 1.0e-2
+    balance_weight: 5.0e-2

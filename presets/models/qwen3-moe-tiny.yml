@@ -7,6 +7,7 @@ model:
   heads: 4
   kv_heads: 2
   qk_norm: true
+  init_std: 0.07
   rope: {theta: 1000000}
   moe:
     experts: 16
@@ -15,4 +16,4 @@ model:
     shared_experts: 0
     dense_layers: 0
     scoring: softmax
-    balance_weight: 1.0e-2
+    balance_weight: 5.0e-2
