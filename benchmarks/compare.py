@@ -47,7 +47,7 @@ GPU = {
 
 def run_gpu_tests() -> None:
     """Without conftest.py, which keeps the suite on CPUs."""
-    tests = "tests/models/test_fused_kernels.py", "tests/test_on_accelerator.py"
+    tests = "tests/models/kernels/test_fused_kernels.py", "tests/test_on_accelerator.py"
     sharing = os.environ | {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-m", "pytest", "--noconftest", "--quiet", "--numprocesses=8", *tests]
     if subprocess.run(command, cwd=HERE.parent, env=sharing).returncode:

@@ -66,9 +66,9 @@ def probe(*settings: str) -> dict[str, Any]:
 def _probe(settings: list[str]) -> None:
     """Times the counting and the first batch. With data.epochs it then takes every batch."""
     from llmtrain.data.loader import training_batches
-    from llmtrain.data.tokenizer import load_tokenizer
-    from llmtrain.trainer.plan import make_plan
-    from llmtrain.trainer.settings import resolve_config
+    from llmtrain.data.tokenization.tokenizer import load_tokenizer
+    from llmtrain.trainer.plan.plan import make_plan
+    from llmtrain.trainer.plan.settings import resolve_config
 
     config = resolve_config([], settings)
     load_tokenizer(config.data)  # so that only the second, timed load is taken off below

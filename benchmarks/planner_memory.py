@@ -9,10 +9,10 @@ first choice does not fit.
 import sys
 
 from llmtrain.presets.hardware import parse_topology
-from llmtrain.trainer.compile_check import check_compile
-from llmtrain.trainer.dry_plan import plan_without_data
-from llmtrain.trainer.estimate.planner import Planner
-from llmtrain.trainer.settings import resolve_config
+from llmtrain.trainer.aot.compile_check import check_compile
+from llmtrain.trainer.plan.settings import resolve_config
+from llmtrain.trainer.plan.without_data import plan_without_data
+from llmtrain.trainer.planner.search import Planner
 
 TOLERANCE = 0.15
 

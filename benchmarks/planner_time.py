@@ -3,9 +3,9 @@
 from planner_memory import overrides_from
 
 from llmtrain.presets.hardware import parse_topology
-from llmtrain.trainer.dry_plan import plan_without_data
-from llmtrain.trainer.estimate.planner import Planner
-from llmtrain.trainer.settings import resolve_config
+from llmtrain.trainer.plan.settings import resolve_config
+from llmtrain.trainer.plan.without_data import plan_without_data
+from llmtrain.trainer.planner.search import Planner
 
 # The trainer, the job as in planner_memory.py, and the seconds a step. Some sources give tokens a second a GPU.
 RUNS = [

@@ -10,11 +10,11 @@ import jax
 import optax
 from timing import temporary_bytes, time_llmtrain
 
-from llmtrain.models.kernels.cpu import settle
-from llmtrain.trainer.backend import compiler_options
+from llmtrain.models.kernels.cpu import fusion_barrier
 from llmtrain.trainer.optimizer import make_optimizer
-from llmtrain.trainer.plan import make_plan
-from llmtrain.trainer.settings import resolve_config
+from llmtrain.trainer.plan.plan import make_plan
+from llmtrain.trainer.plan.settings import resolve_config
+from llmtrain.trainer.runtime.backend import compiler_options
 from llmtrain.trainer.step import Trainer
 
 WORKLOADS = Path(__file__).with_name("workloads")
@@ -30,7 +30,9 @@ def update_seconds(experts: int) -> float:
 
     @partial(jax.jit, donate_argnums=(0, 1), compiler_options=compiler_options(trainer.compute))
     def update(params: dict, moments: dict, grads: dict) -> tuple[dict, dict]:
-        updated, moments = settle((optax.apply_updates(params, optimizer.update(grads, moments, params)[0]), moments))
+        updated, moments = fusion_barrier(
+            (optax.apply_updates(params, optimizer.update(grads, moments, params)[0]), moments)
+        )
         return updated, optimizer.update(grads, moments, params)[1]
 
     for _ in range(8):

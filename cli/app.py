@@ -4,15 +4,15 @@ from typing import Annotated
 
 import typer
 
-from llmtrain.cli.compile_check import compile_check
-from llmtrain.cli.inspect_data import inspect_data
+from llmtrain.cli.commands.compile_check import compile_check
+from llmtrain.cli.commands.inspect_data import inspect_data
+from llmtrain.cli.commands.runs import runs
+from llmtrain.cli.commands.saved_model import evaluate, export, generate
+from llmtrain.cli.commands.shard_plan import shard_plan
+from llmtrain.cli.commands.train import train
 from llmtrain.cli.output import short_errors
-from llmtrain.cli.runs import runs
-from llmtrain.cli.saved_model import evaluate, export, generate
-from llmtrain.cli.shard_plan import shard_plan
-from llmtrain.cli.train import train
 from llmtrain.presets.preset_file import shipped_presets
-from llmtrain.trainer.record import versions
+from llmtrain.trainer.store.record import versions
 
 PRESETS = (
     f"Model presets: {', '.join(shipped_presets('models'))}\n\nMesh presets: {', '.join(shipped_presets('meshes'))}"

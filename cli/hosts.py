@@ -13,11 +13,11 @@ from rich.console import Console
 
 from llmtrain.cli.output import BAD_INPUT, DIVERGED, DOES_NOT_FIT, explain, fail, make_console, say
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.cluster import Address, join, on_tpu_vm, scheduler, share_gpus
-from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.local_hosts import run_local_hosts, tell_launcher
-from llmtrain.trainer.run_folder import RunFolder
-from llmtrain.trainer.watchdog import Failure, Watchdog
+from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.cluster.join import Address, join, on_tpu_vm, scheduler, share_gpus
+from llmtrain.trainer.cluster.launcher import run_local_hosts, tell_launcher
+from llmtrain.trainer.cluster.watchdog import Failure, Watchdog
+from llmtrain.trainer.store.run_folder import RunFolder
 
 MAX_LOCAL_HOSTS = 256
 NEVER_RESTARTED = (BAD_INPUT, DOES_NOT_FIT, DIVERGED)  # they would only happen again

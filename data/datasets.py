@@ -11,7 +11,7 @@ from llmtrain.data.readers.base import ReadOptions
 from llmtrain.data.readers.formats import open_reader
 from llmtrain.data.readers.memory import MemoryReader
 from llmtrain.data.selection import SourceFiles, select_files
-from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import SYNTHETIC, DataConfig
 

@@ -10,7 +10,7 @@ import numpy as np
 from llmtrain.data.readers.base import BadRow, Extent, Reader, Row
 from llmtrain.data.readers.text import fragments
 from llmtrain.data.token_file import TokenWriter, token_ids
-from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.presets.errors import UserError
 
 # Enough to keep the tokenizer's threads busy, and little enough to hold.

@@ -16,7 +16,7 @@ from llmtrain.data.packing import Batch
 from llmtrain.data.parts import Workers
 from llmtrain.data.sharding import Cuts, ceil_div
 from llmtrain.data.token_file import token_ids
-from llmtrain.data.tokenizer import Tokenizer
+from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.presets.schema import Config
 
 SURVEYED_PARTS, SURVEYED_TOKENS = 16, 4 << 20

@@ -6,19 +6,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from llmtrain.models.attention import Attend, GroupedQueryAttention, LatentAttention, attend_in_row
-from llmtrain.models.compute import Compute
-from llmtrain.models.context import dealt_order
-from llmtrain.models.kernels.experts import take_or_zero
+from llmtrain.models.kernels.grouped_experts import take_or_zero
 from llmtrain.models.kernels.remat import rematerialize
-from llmtrain.models.layers import GatedMlp, RMSNorm
-from llmtrain.models.moe import MixtureOfExperts
-from llmtrain.models.pipeline import run_pipeline
-from llmtrain.models.rope import Positions, embed_positions
-from llmtrain.models.router import RouterStats
-from llmtrain.models.schedule import staged_stack
-from llmtrain.models.sharding import HEADS, LOGITS, MLP_HIDDEN, RESIDUAL, context_axes
-from llmtrain.models.weights import Weights
+from llmtrain.models.layers.attention import Attend, GroupedQueryAttention, LatentAttention, attend_in_row
+from llmtrain.models.layers.linear import GatedMlp, RMSNorm
+from llmtrain.models.layers.moe import MixtureOfExperts
+from llmtrain.models.layers.rope import Positions, embed_positions
+from llmtrain.models.layers.router import RouterStats
+from llmtrain.models.parallel.compute import Compute
+from llmtrain.models.parallel.context import zigzag_order
+from llmtrain.models.parallel.pipeline import run_pipeline
+from llmtrain.models.parallel.schedule import staged_stack
+from llmtrain.models.parallel.sharding import HEADS, LOGITS, MLP_HIDDEN, RESIDUAL, context_axes
+from llmtrain.models.weights import ParamFactory
 from llmtrain.presets.schema import ModelConfig, MoeConfig
 
 OUTPUT_AXES = ("embed_vocab", "vocab")
@@ -27,7 +27,7 @@ Output = tuple[Array, RouterStats | None]
 
 
 class Layer(nnx.Module):
-    def __init__(self, weights: Weights, config: ModelConfig, moe: MoeConfig | None) -> None:
+    def __init__(self, weights: ParamFactory, config: ModelConfig, moe: MoeConfig | None) -> None:
         width = config.width
         self.attention_norm = RMSNorm(weights, width, config.norm_eps)
         self.attention = (
@@ -69,7 +69,7 @@ def _unstaged(compute: Compute) -> Compute:
 def _dealt(x: Array, compute: Compute) -> Array:
     if not (axes := context_axes(compute.layout)):
         return x
-    order = dealt_order(x.shape[1], compute.layout.get_mesh_axes_size(axes))
+    order = zigzag_order(x.shape[1], compute.layout.get_mesh_axes_size(axes))
     batch = _unstaged(compute).layout.spec(HEADS)[0]
     return compute.on_shards(
         lambda rows, mine: rows[:, mine], (batch, axes), (x, (batch,)), (jnp.asarray(order), (axes,))
@@ -98,9 +98,9 @@ class Decoder(nnx.Module):
         def stack(name: str, moe: MoeConfig | None) -> Layer | None:
             logical = "layers" if name == staged_stack(config) else None
             layers = config.stacks.get(name)
-            return Layer(Weights(config.init_std, layers, logical), config, moe) if layers else None
+            return Layer(ParamFactory(config.init_std, layers, logical), config, moe) if layers else None
 
-        weights, shape = Weights(config.init_std), (config.vocab_size, config.width)
+        weights, shape = ParamFactory(config.init_std), (config.vocab_size, config.width)
         self.embedding = weights.normal(shape, OUTPUT_AXES[::-1])
         self.dense_layers = stack("dense_layers", None)
         self.moe_layers = stack("moe_layers", config.moe)
@@ -110,7 +110,7 @@ class Decoder(nnx.Module):
     def __call__(self, tokens: Array, in_document: Array, real: Array, compute: Compute) -> Output:
         """The last hidden states, and the routers' statistics by layer.
 
-        Inputs are [batch, length], in the order of `dealt_order`.
+        Inputs are [batch, length], in the order of `zigzag_order`.
         """
         outer = _unstaged(compute)
         x = outer.shard(_look_up(self.embedding, tokens, outer), RESIDUAL)

@@ -15,13 +15,13 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from llmtrain.models.attention import repeat_for_shards
-from llmtrain.models.compute import Compute
 from llmtrain.models.decoder import OUTPUT_AXES, Decoder, Layer
 from llmtrain.models.kernels.matmul import contract
-from llmtrain.models.layers import project
-from llmtrain.models.rope import Positions, embed_positions
-from llmtrain.models.sharding import EXPERT_WEIGHT, HEADS, RESIDUAL, held_key_heads
+from llmtrain.models.layers.attention import repeat_for_shards
+from llmtrain.models.layers.linear import project
+from llmtrain.models.layers.rope import Positions, embed_positions
+from llmtrain.models.parallel.compute import Compute
+from llmtrain.models.parallel.sharding import EXPERT_WEIGHT, HEADS, RESIDUAL, held_key_heads
 from llmtrain.models.weights import named_variables, with_values
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import Layout, Spec

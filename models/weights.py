@@ -17,7 +17,7 @@ class RouterBias(nnx.Variable):
 
 
 @dataclass(frozen=True)
-class Weights:
+class ParamFactory:
     """Describes the weights of a module, or of a stack of `layers` such modules."""
 
     std: float

@@ -16,21 +16,21 @@ from llmtrain.data.loader import Positions, training_batches
 from llmtrain.data.packing import Batch
 from llmtrain.data.validation import figures, sampled_batches
 from llmtrain.presets.errors import Diverged, UserError
-from llmtrain.trainer.agreement import check_folder_is_shared
-from llmtrain.trainer.checkpoints import Checkpoints
-from llmtrain.trainer.cost import flops_per_token, peak_flops
+from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.cluster.signals import on_stop_signals
 from llmtrain.trainer.divergence import DivergenceCheck
-from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.library_log import logged_to
 from llmtrain.trainer.metrics import Metrics, MetricsLog, step_metrics
-from llmtrain.trainer.profiler import Profiler
-from llmtrain.trainer.progress import Progress
-from llmtrain.trainer.record import Change, check_resume, read_record, write_record
-from llmtrain.trainer.run_folder import RunFolder
-from llmtrain.trainer.saved_tokenizer import save_tokenizer
-from llmtrain.trainer.signals import on_stop_signals
+from llmtrain.trainer.plan.agreement import check_folder_is_shared
+from llmtrain.trainer.plan.flops import flops_per_token, peak_flops
+from llmtrain.trainer.runtime.library_log import logged_to
+from llmtrain.trainer.runtime.profiler import Profiler
 from llmtrain.trainer.start import Start, find_start
 from llmtrain.trainer.step import Trainer
+from llmtrain.trainer.store.checkpoints import Checkpoints
+from llmtrain.trainer.store.progress import Progress
+from llmtrain.trainer.store.record import Change, check_resume, read_record, write_record
+from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.trainer.store.tokenizer_copy import save_tokenizer
 
 
 class _InFlight(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from llmtrain.presets.errors import UserError, naming
 from llmtrain.presets.schema import Config, ModelConfig
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.store.run_folder import RunFolder
 
 Metrics = dict[str, Any]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from llmtrain.models.compute import Compute
+from llmtrain.models.parallel.compute import Compute
 from llmtrain.presets.layout import Spec
 
 ADAM_RMS = 0.2  # updates are scaled to the usual size of AdamW's, so that its learning rate and decay carry over

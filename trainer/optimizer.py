@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from llmtrain.models.compute import Compute
+from llmtrain.models.parallel.compute import Compute
 from llmtrain.presets.schema import OptimizerConfig
 from llmtrain.trainer.muon import is_hidden_matrix, scale_by_muon
-from llmtrain.trainer.rates import RateSchedule
+from llmtrain.trainer.store.rates import RateSchedule
 
 LONGEST_CLIMB = 2000  # steps
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from llmtrain.models.compute import Compute
-from llmtrain.models.kernels.experts import take_or_zero
-from llmtrain.models.schedule import EMPTY
+from llmtrain.models.kernels.grouped_experts import take_or_zero
+from llmtrain.models.parallel.compute import Compute
+from llmtrain.models.parallel.schedule import EMPTY
 from llmtrain.presets.layout import Spec
 from llmtrain.presets.rules import MeshAxes
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmtrain.trainer.checkpoints import read_state, restore
-from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.positions import first_progress, stored_progress
-from llmtrain.trainer.progress import Progress
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.plan.positions import first_progress, stored_progress
 from llmtrain.trainer.step import Trainer, TrainState
+from llmtrain.trainer.store.checkpoints import read_state, restore
+from llmtrain.trainer.store.progress import Progress
+from llmtrain.trainer.store.run_folder import RunFolder
 
 
 class Start(NamedTuple):

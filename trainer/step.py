@@ -13,18 +13,18 @@ from jax import Array, lax
 from llmtrain.data.packing import Batch, pack
 from llmtrain.data.validation import Loss
 from llmtrain.models.decoder import Decoder
-from llmtrain.models.kernels.cpu import settle
-from llmtrain.models.router import RouterStats, rebalance
-from llmtrain.models.sharding import into_microbatches
+from llmtrain.models.kernels.cpu import fusion_barrier
+from llmtrain.models.layers.router import RouterStats, rebalance
+from llmtrain.models.parallel.sharding import into_microbatches
 from llmtrain.models.weights import RouterBias, initial_value, named_variables, with_values
-from llmtrain.trainer.backend import compiler_options, make_compute
-from llmtrain.trainer.devices import make_mesh
-from llmtrain.trainer.hosts import Hosts
+from llmtrain.trainer.cluster.hosts import Hosts
 from llmtrain.trainer.optimizer import learning_rate, make_optimizer
 from llmtrain.trainer.placement import Placement
-from llmtrain.trainer.plan import Plan
-from llmtrain.trainer.saved_weights import weight_reader
-from llmtrain.trainer.sharding_check import check_sharding
+from llmtrain.trainer.plan.plan import Plan
+from llmtrain.trainer.plan.sharding_check import check_sharding
+from llmtrain.trainer.runtime.backend import compiler_options, make_compute
+from llmtrain.trainer.runtime.devices import make_mesh
+from llmtrain.trainer.weight_sources import weight_reader
 
 Arrays = dict[str, Array]
 
@@ -198,6 +198,6 @@ class Trainer:
         update = partial(self._optimizer(rate).update, grads, params=state.params)
         params = if_finite(optax.apply_updates(state.params, update(state.optimizer)[0]), state.params)
         # The moments are overwritten only once the weights have used them. XLA:CPU would otherwise copy them all.
-        params, moments = settle((params, state.optimizer))
+        params, moments = fusion_barrier((params, state.optimizer))
         state = TrainState(step, params, if_finite(router, state.router), if_finite(update(moments)[1], moments))
         return state, metrics | {"step": step, "skipped": ~finite}

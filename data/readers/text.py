@@ -126,7 +126,7 @@ def _overlap(before: str) -> str:
 
 
 def _around(start: int, stop: int) -> tuple[int, int]:
-    """The bytes that settle the cuts near `start` and `stop`, and the overlap before the first."""
+    """The bytes that fusion_barrier the cuts near `start` and `stop`, and the overlap before the first."""
     return max(start - CHARACTER_BYTES * (MOST_OVERLAP + 1), 0), stop + CHARACTER_BYTES + REACH
 
 

@@ -1,1 +1,1 @@
-"""Weights, shapes and names in the layout that Hugging Face transformers reads and writes."""
+"""ParamFactory, shapes and names in the layout that Hugging Face transformers reads and writes."""

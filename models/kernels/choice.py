@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from jax import Array
 
-from llmtrain.models.kernels.attention import attention
-from llmtrain.models.kernels.experts import GroupedMatmul, routed_experts
-from llmtrain.models.kernels.loss import cross_entropy_sum
-from llmtrain.models.kernels.swap import swap_blocks, swap_filled_rows
-from llmtrain.models.kernels.tiled_experts import tiled_experts
+from llmtrain.models.kernels.all_to_all import all_to_all, ragged_all_to_all
+from llmtrain.models.kernels.grouped_experts import GroupedMatmul, routed_experts
+from llmtrain.models.kernels.portable.attention import attention
+from llmtrain.models.kernels.portable.experts import tiled_experts
+from llmtrain.models.kernels.portable.loss import cross_entropy_sum
 
 
 class Tiles(NamedTuple):
@@ -30,7 +30,7 @@ class Kernels(NamedTuple):
     attention: Callable[..., Array]  # (q, k, v, first_key, last_key, scale, run)
     experts: Callable[..., Array]  # (x, experts, gates, gate_up, down)
     loss: Callable[..., Array]  # (hidden, output, targets, scored, vocab_axes)
-    swap: Callable[..., Array] = swap_blocks  # (rows, sent, received, axes)
+    swap: Callable[..., Array] = all_to_all  # (rows, sent, received, axes)
     notes: tuple[str, ...] = ()  # for the user, on any that is not the usual one
 
 
@@ -63,14 +63,14 @@ def fused_kernels(platform: str) -> Kernels:
                 return portable.attention(q, k, v, first_key, last_key, scale, run)
             return tpu.attention(q, k, v, first_key, scale)
 
-        multiply, swap = tpu.grouped_matmul, swap_filled_rows
+        multiply, swap = tpu.grouped_matmul, ragged_all_to_all
     else:
-        from llmtrain.models.kernels import gpu_attention, gpu_grouped_matmul
+        from llmtrain.models.kernels.gpu import attention, grouped_matmul
 
         def attend(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, run: int) -> Array:
-            return gpu_attention.attention(q, k, v, first_key, last_key, scale, gpu_attention.tuning_for(q.shape[3]))
+            return attention.attention(q, k, v, first_key, last_key, scale, attention.tuning_for(q.shape[3]))
 
-        multiply = partial(gpu_grouped_matmul.grouped_matmul, blocks=gpu_grouped_matmul.BLOCKS)
-        swap = swap_blocks  # XLA's ragged all-to-all has crashed, given NaN gradients and crawled on GPUs
+        multiply = partial(grouped_matmul.grouped_matmul, blocks=grouped_matmul.BLOCKS)
+        swap = all_to_all  # XLA's ragged all-to-all has crashed, given NaN gradients and crawled on GPUs
     experts = partial(routed_experts, grouped_matmul=multiply)
     return Kernels(attend, experts, portable.loss, swap)

@@ -10,13 +10,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 
-def narrow(x: Array, dtype: DTypeLike, platform: str) -> Array:
+def cast(x: Array, dtype: DTypeLike, platform: str) -> Array:
     """x.astype(dtype)."""
     return _round(x) if platform == "cpu" and x.dtype == jnp.float32 and dtype == jnp.bfloat16 else x.astype(dtype)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def narrow_exp(x: Array, dtype: DTypeLike, platform: str) -> Array:
+def exp_as(x: Array, dtype: DTypeLike, platform: str) -> Array:
     """exp(x).astype(dtype), for x up to about 0. A cubic is within a fortieth of bfloat16's own rounding."""
     if platform != "cpu" or dtype != jnp.bfloat16:
         return jnp.exp(x).astype(dtype)
@@ -25,18 +25,18 @@ def narrow_exp(x: Array, dtype: DTypeLike, platform: str) -> Array:
     part = power - whole
     mantissa = 1 + part * (0.695146 + part * (0.227564 + part * 0.077119))
     bits = mantissa.view(jnp.int32) + (whole.astype(jnp.int32) << 23) + 0x8000
-    return settle((bits >> 16).astype(jnp.uint16).view(jnp.bfloat16))
+    return fusion_barrier((bits >> 16).astype(jnp.uint16).view(jnp.bfloat16))
 
 
 @jax.jit
-def settle(x: Any) -> Any:
+def fusion_barrier(x: Any) -> Any:
     """Computes x once. Fused into a transpose, its arithmetic would run one element at a time."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def sum_along(x: Array, axis: Any) -> Array:
     """Keeps the axis. Fused with the sum, each broadcast that x comes from would be written out in full."""
-    return jnp.expand_dims(settle(settle(x).sum(axis)), axis)
+    return jnp.expand_dims(fusion_barrier(fusion_barrier(x).sum(axis)), axis)
 
 
 @jax.custom_vjp

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from llmtrain.models.kernels.cpu import narrow, settle
+from llmtrain.models.kernels.cpu import cast, fusion_barrier
 
 
 def precision_for(x: Array) -> lax.Precision | None:
@@ -29,7 +29,7 @@ def sum_outer_products(left: Array, right: Array, platform: str) -> Array:
     # XLA:CPU is up to 4 times slower on a transposed left operand, so the narrower one is transposed in memory first.
     if left.shape[-1] > right.shape[-1]:
         return _row_major(sum_outer_products(right, left, platform)).mT
-    return contract("...mt,...tn->...mn", _row_major(settle(left).mT), right)
+    return contract("...mt,...tn->...mn", _row_major(fusion_barrier(left).mT), right)
 
 
 def _row_major(x: Array) -> Array:
@@ -47,7 +47,7 @@ def matmul(x: Array, weight: Array, platform: str) -> Array:
 @jax.custom_vjp
 def _cpu_matmul(x: Array, weight: Array) -> Array:
     """XLA:CPU is fast only on bfloat16 operands with a float32 result, which autodiff would not keep to."""
-    return narrow(contract("...m,mn->...n", x, narrow(weight, x.dtype, "cpu")), x.dtype, "cpu")
+    return cast(contract("...m,mn->...n", x, cast(weight, x.dtype, "cpu")), x.dtype, "cpu")
 
 
 def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -56,10 +56,10 @@ def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     x, weight = saved
-    d_out = settle(d_out)
-    d_x = contract("...n,mn->...m", d_out, narrow(weight, x.dtype, "cpu"))
+    d_out = fusion_barrier(d_out)
+    d_x = contract("...n,mn->...m", d_out, cast(weight, x.dtype, "cpu"))
     d_weight = sum_outer_products(x.reshape(-1, len(weight)), d_out.reshape(-1, weight.shape[1]), "cpu")
-    return narrow(d_x, x.dtype, "cpu"), d_weight.astype(weight.dtype)
+    return cast(d_x, x.dtype, "cpu"), d_weight.astype(weight.dtype)
 
 
 _cpu_matmul.defvjp(_forward, _backward)

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from llmtrain.models.kernels.cpu import settle, sum_along
+from llmtrain.models.kernels.cpu import fusion_barrier, sum_along
 
 
 @jax.custom_vjp
 def rotate(x: Array, cos: Array, sin: Array) -> Array:
     """Turns the pairs (i, i + half) of the last dimension."""
-    first, second = jnp.split(settle(x).astype(jnp.float32), 2, axis=-1)
+    first, second = jnp.split(fusion_barrier(x).astype(jnp.float32), 2, axis=-1)
     halves = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
 
@@ -37,7 +37,7 @@ def rms_norm(x: Array, scale: Array, eps: float) -> Array:
 
 
 def _rms_norm_backward(eps: float, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    (x, scale), d_out = saved, settle(d_out)
+    (x, scale), d_out = saved, fusion_barrier(d_out)
     inverse = _inverse_size(x, eps)
     along = _mean(x.astype(jnp.float32) * d_out * scale) * inverse**2
     d_scale = sum_along(x * inverse * d_out, tuple(range(x.ndim - 1))).ravel()

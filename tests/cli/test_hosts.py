@@ -21,10 +21,10 @@ from helpers import arguments, plan_for, sizes
 from llmtrain.cli.hosts import launch
 from llmtrain.cli.output import make_console
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.hosts import Hosts
+from llmtrain.trainer.cluster.hosts import Hosts
 from llmtrain.trainer.loop import open_run
-from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
+from llmtrain.trainer.store.run_folder import RunFolder
 
 JOB = ["train", *arguments("llama", "train.dtype=float32", "train.eval_sequences=8", "run.dir=run")]
 ENDLESS = [*JOB, "--devices", "2", "train.steps=100000"]  # one program for most tests, so that it compiles once
@@ -142,8 +142,8 @@ import sys, time
 from contextlib import ExitStack
 from llmtrain.cli.hosts import joined
 from llmtrain.presets.errors import Diverged, StoreUnavailable
-from llmtrain.trainer import watchdog
-from llmtrain.trainer.cluster import Address
+from llmtrain.trainer.cluster import watchdog
+from llmtrain.trainer.cluster.join import Address
 case, coordinator, index = sys.argv[1], sys.argv[2], int(sys.argv[3])
 watchdog.BEAT_SECONDS = 0.3
 with joined(Address(coordinator, 2, index), 600, simulate=True) as hosts, ExitStack() as cleanup, hosts.noting_error():
@@ -220,8 +220,8 @@ def test_a_job_starts_under_slurm_in_one_new_folder(executable, read_metrics):
 
 CHOSEN_GPUS = """
 import jax
-from llmtrain.trainer import cluster
-cluster.share_gpus(cluster.join(cluster.scheduler(), 600))
+from llmtrain.trainer.cluster import join
+join.share_gpus(join.join(join.scheduler(), 600))
 print(jax.config.read("jax_cuda_visible_devices"))
 """
 
@@ -268,9 +268,9 @@ def test_a_single_machine_makes_no_network_call_and_compiles_once(executable):
 
 SUM_AND_SCATTER = """
 import sys, jax, numpy as np
-from llmtrain.trainer import cluster
+from llmtrain.trainer.cluster import join
 jax.config.update("jax_num_cpu_devices", 4)
-cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
+join.join(join.Address(sys.argv[1], 1, 0), 600)
 mesh, x = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b")), np.arange(96.0).reshape(4, 8, 3)
 scatter = lambda part: jax.lax.psum_scatter(part, ("b", "a"), scatter_dimension=1, tiled=True)
 specs = {"in_specs": jax.P(("a", "b")), "out_specs": jax.P(None, ("b", "a"))}
@@ -286,8 +286,8 @@ def test_cpu_hosts_sum_and_scatter_without_gloos_faulty_collective():
 
 FINGERPRINTS = """
 import sys, jax
-from llmtrain.trainer import cluster
-cluster.join(cluster.Address(sys.argv[1], 1, 0), 600)
+from llmtrain.trainer.cluster import join
+join.join(join.Address(sys.argv[1], 1, 0), 600)
 here = jax.jit(lambda x: x * 2).lower(1.0)
 there = (lambda: jax.jit(lambda x: x * 2).lower(1.0))()
 assert here.as_text(debug_info=True) == there.as_text(debug_info=True)

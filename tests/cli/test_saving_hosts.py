@@ -43,7 +43,8 @@ SLOW_SAVE_AND_BAD_READ = """
 import time
 from llmtrain.cli import launch
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer import checkpoints, loop
+from llmtrain.trainer.store import checkpoints
+from llmtrain.trainer import loop
 
 write, next_batch = checkpoints.write_parts, loop.Run._next_batch
 checkpoints.write_parts = lambda *given: time.sleep(3) or write(*given)

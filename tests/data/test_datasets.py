@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from llmtrain.data.datasets import builtin_text
 from llmtrain.data.documents import Encoder
 from llmtrain.data.sharding import compute_file_sharding, cut_into_shares
-from llmtrain.data.tokenizer import ByteTokenizer
+from llmtrain.data.tokenization.tokenizer import ByteTokenizer
 from llmtrain.presets.errors import UserError
 
 
@@ -277,7 +277,7 @@ def test_a_vocabulary_that_the_tokenizer_exceeds_is_refused():
 
 
 def test_counting_shows_its_progress(monkeypatch):
-    monkeypatch.setattr("llmtrain.cli.data_view.SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr("llmtrain.cli.views.data.SECONDS_BEFORE_PROGRESS", 0)
     shown = invoke("inspect-data", write("a.jsonl", ["abc"] * 500), "--json").stderr
     assert "Counting tokens: 2,000 so far, 0 of 1 parts done" in shown
 

@@ -22,8 +22,8 @@ from llmtrain.data.files import DataFile
 from llmtrain.data.index import Indexing
 from llmtrain.data.sharding import ceil_div, steps_for_epochs
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.plan import make_plan
-from llmtrain.trainer.settings import resolve_config
+from llmtrain.trainer.plan.plan import make_plan
+from llmtrain.trainer.plan.settings import resolve_config
 
 TEXTS = [f"row {index} " * (1 + index % 7) for index in range(400)]
 TOKENS = Path(".cache/llmtrain/tokens")

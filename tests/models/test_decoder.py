@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_close, normal, random_batch, random_weights, trainer_for
 
 from llmtrain.models.kernels import choice
-from llmtrain.models.rope import embed_positions, softmax_scale
+from llmtrain.models.layers.rope import embed_positions, softmax_scale
 from llmtrain.models.weights import with_values
 from llmtrain.presets.schema import RopeConfig, YarnConfig
 

@@ -5,9 +5,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from helpers import SUPPORT
 
 from llmtrain.models.huggingface.config import to_fields
-from llmtrain.trainer.settings import resolve_config
+from llmtrain.trainer.plan.settings import resolve_config
 
 RELEASED = (0.02, 1e-3, 1e-4)  # what runs of format 1 had unless told otherwise; the last two are DeepSeek-V3's
 WHOLE_MODEL = "model: {name: mine, moe: {experts: 8}}"
@@ -20,7 +21,7 @@ def balancing(*overrides, presets=()):
 
 def store_format_1_run(presets, overrides, values=RELEASED):
     """A real run of format 1, whose record is given a model with experts."""
-    with tarfile.open(Path(__file__).parents[1] / "trainer/version_1.tar.gz") as archive:
+    with tarfile.open(SUPPORT / "version_1.tar.gz") as archive:
         archive.extractall(members=[each for each in archive if each.name.startswith("./random/")], filter="data")
     model = resolve_config(presets, overrides).model.model_dump(mode="json")
     model["init_std"], model["moe"]["bias_rate"], model["moe"]["balance_weight"] = values

@@ -115,10 +115,11 @@ A_HOST = """
 import sys
 from llmtrain.presets.hub import ModelFiles, model_location
 from llmtrain.presets.validate import validate
-from llmtrain.trainer import cluster, downloads
-from llmtrain.trainer.saved_tokenizer import tokenizer_for
+from llmtrain.trainer.cluster import join
+from llmtrain.trainer.plan import downloads
+from llmtrain.trainer.store.tokenizer_copy import tokenizer_for
 
-name, hosts = sys.argv[1], cluster.join(cluster.Address(sys.argv[2], 3, int(sys.argv[3])), 600)
+name, hosts = sys.argv[1], join.join(join.Address(sys.argv[2], 3, int(sys.argv[3])), 600)
 source = downloads.first_host_first(hosts, lambda: model_location(name))
 downloads.download_tokenizer(hosts, config := validate({"data": {"tokenizer": name}}))
 downloads.download_weights(hosts, source)

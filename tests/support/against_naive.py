@@ -5,7 +5,7 @@ import naive
 import numpy as np
 from helpers import assert_close, random_weights
 
-from llmtrain.trainer.backend import compiler_options
+from llmtrain.trainer.runtime.backend import compiler_options
 
 
 def assert_matches_naive(trainer, batch, loss_tolerance=1e-5, gradient_tolerance=1e-4):

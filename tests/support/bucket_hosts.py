@@ -7,9 +7,9 @@ import jax
 from hypothesis import given, settings
 from saved_states import ODD_PARTS, odd_names, save_prune_and_read
 
-from llmtrain.trainer.cluster import Address, join
-from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.cluster.join import Address, join
+from llmtrain.trainer.store.run_folder import RunFolder
 
 jax.config.update("jax_num_cpu_devices", 1)
 joined = join(Address(sys.argv[1], 2, int(sys.argv[2])), 60)

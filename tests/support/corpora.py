@@ -17,7 +17,7 @@ from llmtrain.data.lanes import Position
 from llmtrain.data.loader import training_batches
 from llmtrain.data.readers.memory import MemoryReader
 from llmtrain.data.sharding import cut_into_shares
-from llmtrain.data.tokenizer import ByteTokenizer
+from llmtrain.data.tokenization.tokenizer import ByteTokenizer
 from llmtrain.presets.validate import validate
 
 

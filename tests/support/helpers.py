@@ -1,14 +1,17 @@
 """Small jobs, batches and comparisons that several test files use."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from llmtrain.data.packing import pack
-from llmtrain.trainer.plan import make_plan
-from llmtrain.trainer.settings import resolve_config
+from llmtrain.trainer.plan.plan import make_plan
+from llmtrain.trainer.plan.settings import resolve_config
 from llmtrain.trainer.step import Trainer
 
+SUPPORT = Path(__file__).parent
 SMALL = "model.width=32 model.mlp_width=48 model.head_dim=8 train.seq_len=24 train.batch_size=8"
 LLAMA = f"{SMALL} model.layers=2"
 DEEPSEEK = f"""{SMALL} model.layers=3 model.moe.width=16 model.moe.balance_weight=0.1

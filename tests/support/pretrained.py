@@ -7,7 +7,7 @@ import commands
 import numpy as np
 from helpers import random_weights, trainer_for
 
-from llmtrain.data.tokenizer import ByteTokenizer
+from llmtrain.data.tokenization.tokenizer import ByteTokenizer
 from llmtrain.models.huggingface.config import to_fields
 from llmtrain.models.huggingface.writer import write_weights
 from llmtrain.presets.hub import json_bytes
@@ -16,7 +16,7 @@ from llmtrain.presets.hub import json_bytes
 def invoke(name, *words, code=0):
     """Runs eval, generate or export in this process, which saves starting JAX. One device, unless words name more."""
     devices = ["--devices", "1"] * (name != "export")
-    with patch("llmtrain.trainer.devices.simulate_devices"):
+    with patch("llmtrain.trainer.runtime.devices.simulate_devices"):
         return commands.invoke(name, *devices, *words, "run.compile_cache=null", code=code)
 
 

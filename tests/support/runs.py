@@ -7,10 +7,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from helpers import arguments, plan_for
 
-from llmtrain.trainer.hosts import Hosts
+from llmtrain.trainer.cluster.hosts import Hosts
 from llmtrain.trainer.loop import open_run
-from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
+from llmtrain.trainer.store.run_folder import RunFolder
 
 
 def opened_with(*overrides, presets=(), devices=1):

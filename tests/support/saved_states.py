@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import strategies
 
 from llmtrain.presets.schema import CheckpointConfig
-from llmtrain.trainer.checkpoints import Checkpoints, read_weights, restore
 from llmtrain.trainer.step import TrainState
-from llmtrain.trainer.weight_blocks import read_blocks
+from llmtrain.trainer.store.checkpoints import Checkpoints, read_weights, restore
+from llmtrain.trainer.store.weight_blocks import read_blocks
 
 SHAPE = (4, 6, 128)
 ODD_PARTS = [

@@ -1,4 +1,4 @@
-"""Writes tests/trainer/bracket_run.tar.gz. Run it in an empty folder, with the Python of an install of commit 4d319ee.
+"""Writes tests/support/bracket_run.tar.gz. Run it in an empty folder, with the Python of an install of commit 4d319ee.
 
 That commit left the checkpoints of a run under `project [v2]` without their index. The archive holds such a run from
 two hosts, and the arrays that Orbax reads from the same run under a plain path. The arguments are the command that

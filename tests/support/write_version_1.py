@@ -1,4 +1,4 @@
-"""Writes tests/trainer/version_1.tar.gz into the working folder. Run it with the llmtrain of commit 4d319ee.
+"""Writes tests/support/version_1.tar.gz into the working folder. Run it with the llmtrain of commit 4d319ee.
 
 Each case is a folder with its data, a run that was stopped part of the way, and trained.json: the pairs of an input and
 its target that the run had trained on. Only the cases in TRAINED have weights. Blocks are three rows, so that small

@@ -10,7 +10,7 @@ from runs import opened, train
 from llmtrain.presets.errors import Diverged
 from llmtrain.trainer import loop
 from llmtrain.trainer.divergence import DivergenceCheck
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.store.run_folder import RunFolder
 
 
 def diverge(*overrides, stop_at=None, match=None):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from helpers import trainer_for
 
-from llmtrain.trainer.cost import active_parameters, flops_per_token, peak_flops
 from llmtrain.trainer.optimizer import learning_rate
-from llmtrain.trainer.rates import RateSchedule
+from llmtrain.trainer.plan.flops import active_parameters, flops_per_token, peak_flops
+from llmtrain.trainer.store.rates import RateSchedule
 
 
 @pytest.mark.parametrize(

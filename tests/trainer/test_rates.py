@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from runs import train
 
 from llmtrain.trainer.optimizer import learning_rate
-from llmtrain.trainer.rates import RateSchedule, continued
+from llmtrain.trainer.store.rates import RateSchedule, continued
 
 COSINE = RateSchedule(0, 1000, "cosine", 1.0, warmup_steps=100, decay_share=0.2, final_ratio=0.1)
 WSD = COSINE._replace(shape="wsd")

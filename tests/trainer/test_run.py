@@ -22,10 +22,10 @@ from runs import files_of, opened, saved_arrays, train
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import CheckpointConfig
 from llmtrain.trainer import loop
-from llmtrain.trainer.checkpoints import Checkpoints, by_name, checksums, read_weights, restore
-from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.record import read_record
-from llmtrain.trainer.run_folder import RunFolder
+from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.store.checkpoints import Checkpoints, by_name, checksums, read_weights, restore
+from llmtrain.trainer.store.record import read_record
+from llmtrain.trainer.store.run_folder import RunFolder
 
 TEXTS = [f"row {index} " * (1 + index % 7) for index in range(40)]
 

@@ -1,0 +1,121 @@
+"""llmtrain compile-check"""
+
+import json
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich import filesize
+from rich.console import Console
+
+from llmtrain.cli.commands.options import DryRun, Json, Overrides, Presets, print_config, show_plan
+from llmtrain.cli.output import DID_NOT_COMPILE, DOES_NOT_FIT, MEMORY_ADVICE, fail, make_console, say
+from llmtrain.cli.views.compile_report import print_report, print_summary
+from llmtrain.cli.views.layouts import fitting_sizes, memory_advice
+from llmtrain.cli.views.mesh import print_mesh
+from llmtrain.presets.hardware import Topology, chips, find_topology, parse_topology
+from llmtrain.presets.layout import DeviceCountError, fewest_devices, resolve_layout
+from llmtrain.presets.preset_file import shipped_presets
+from llmtrain.presets.schema import Config
+from llmtrain.trainer.aot.compile_check import CompileReport, attached_devices, check_compile
+from llmtrain.trainer.plan.settings import resolve_config
+from llmtrain.trainer.plan.without_data import plan_without_data
+
+EVERY_MESH_ON = Topology("cpu", 8)
+
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        "--topology",
+        metavar="KIND:N",
+        help="N devices that need not be here: cpu, a100, h100, h200, b200, v4, v5e, v5p or v6e.",
+    ),
+]
+
+
+def compile_check(
+    overrides: Overrides = None,
+    presets: Presets = None,
+    cluster: Cluster = None,
+    as_json: Json = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Compile the training step without weights or data, and report whether it fits. Bare, check every mesh preset."""
+    console, topology = make_console(stderr=as_json), None if cluster is None else parse_topology(cluster)
+    presets, overrides = presets or [], overrides or []
+    if not (presets or overrides or dry_run):
+        return _check_every_mesh(console, topology or EVERY_MESH_ON, as_json)
+
+    config, attached = resolve_config(presets, overrides), False
+    if not topology:
+        devices, kind = attached_devices(fewest_devices(config))
+        topology, attached = find_topology(kind, devices) or Topology(kind, devices), kind != "cpu"
+    known = topology if topology.name in chips() else None
+    if chosen := fitting_sizes(console, config, presets, overrides, known):
+        config = resolve_config(presets, overrides + chosen)
+    if dry_run:
+        plan = show_plan(console, presets, overrides + chosen, topology.devices, topology.hosts)
+        return print_config(console, plan, as_json)
+
+    plan = plan_without_data(config, topology.devices, topology.hosts)
+    print_mesh(console, plan, str(topology))
+    for note in plan.notes:
+        say(console, note, "yellow")
+    report = check_compile(plan.config, topology, attached)
+    if as_json:
+        result = {"preset": "+".join(presets or ["default"]), "mesh": dict(plan.layout.mesh), "chosen": chosen}
+        print(json.dumps({"results": [result | asdict(report)]}))
+    if not report.ok:
+        fail(f"The step did not compile for {topology}: {report.error}", DID_NOT_COMPILE)
+    if report.memory:
+        print_report(console, plan.config, report)
+    if not report.fits:
+        advice = memory_advice(config, plan, known, report.peak_bytes_per_device) if known else MEMORY_ADVICE
+        fail(f"The job does not fit: {_shortfall(report)}. {advice}", DOES_NOT_FIT)
+    say(console, "The job fits" + ", by that estimate" * ("peak_bytes_per_device" in report.estimates) + ".", "green")
+
+
+def _shortfall(report: CompileReport) -> str:
+    peak, capacity = (
+        filesize.decimal(n or 0) for n in (report.peak_bytes_per_device, report.capacity_bytes_per_device)
+    )
+    return report.error or f"it needs {peak} on a device that has {capacity}"
+
+
+def _check_every_mesh(console: Console, topology: Topology, as_json: bool) -> None:
+    configs = {name: _small_job(name, topology) for name in shipped_presets("meshes")}
+    say(console, f"Compiling {len(configs)} meshes for {topology}.")
+    pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
+    try:
+        reports = dict(zip(configs, pool.map(lambda job: check_compile(job, topology), configs.values()), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if as_json:
+        meshes = {name: dict(resolve_layout(config, topology.devices).mesh) for name, config in configs.items()}
+        results = [{"preset": name, "mesh": meshes[name], "chosen": [], **asdict(reports[name])} for name in configs]
+        print(json.dumps({"results": results}))
+    print_summary(console, reports)
+    if failed := [f"{name} did not compile: {report.error}" for name, report in reports.items() if not report.ok]:
+        fail("\n".join(failed), DID_NOT_COMPILE)
+    if large := [f"{name} does not fit: {_shortfall(each)}." for name, each in reports.items() if not each.fits]:
+        fail("\n".join([*large, "Give a --topology with fewer devices."]), DOES_NOT_FIT)
+    say(console, "Every mesh compiles and fits.", "green")
+
+
+def _small_job(preset: str, topology: Topology) -> Config:
+    """The preset with its default model, widened until it divides among the devices."""
+    config = resolve_config([preset], [])
+    model = config.model
+    widths = {"width": model.width} | (
+        {"mla.q_rank": model.mla.q_rank, "mla.kv_rank": model.mla.kv_rank} if model.mla else {}
+    )
+    overrides = [f"model.{key}={math.lcm(size, topology.devices)}" for key, size in widths.items()]
+    overrides.append(f"model.head_dim={model.head_size}")
+    try:
+        resolve_layout(config, topology.devices)
+    except DeviceCountError as error:
+        overrides += error.fitting
+    return resolve_config([preset], overrides)

@@ -1,0 +1,1 @@
+"""Tables, curves and lines for the terminal."""

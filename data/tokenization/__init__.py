@@ -1,0 +1,1 @@
+"""Turns text into token ids, as the model's own tokenizer does."""

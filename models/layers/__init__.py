@@ -1,0 +1,1 @@
+"""The parts of a decoder layer. They name logical axes only."""

@@ -1,0 +1,27 @@
+"""Context parallelism: each device holds two chunks of a sequence, one early and one late.
+
+Under a causal mask a late token costs more than an early one, so this order gives every device the same work.
+The whole model runs in it; only attention puts the keys back in order.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from llmtrain.presets.rules import MeshAxes
+
+
+def zigzag_order(length: int, shards: int) -> np.ndarray:
+    """The order of tokens in which an even split gives shard i the chunks i and 2 * shards - 1 - i."""
+    if shards == 1:
+        return np.arange(length)
+    early, late = np.arange(length).reshape(2, shards, -1)
+    return np.stack([early, late[::-1]], axis=1).ravel()
+
+
+def gather_in_order(x: Array, axes: MeshAxes) -> Array:
+    """From a device's chunks of [batch, length, ...] to the whole sequence in its true order."""
+    if not axes:
+        return x
+    early, late = jnp.split(lax.all_gather(x, axes, axis=1), 2, axis=2)
+    return jnp.concatenate([early, jnp.flip(late, 1)], axis=1).reshape(len(x), -1, *x.shape[2:])

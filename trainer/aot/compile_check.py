@@ -1,0 +1,83 @@
+"""The answer to whether a job compiles, fits and is sharded well. JAX loads only in the compiler's process."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmtrain.presets.errors import UserError, first_line
+from llmtrain.presets.hardware import Topology
+from llmtrain.presets.schema import Config
+from llmtrain.trainer.aot.isolation import run_isolated
+
+RESHARDING = re.compile(r"Involuntary full rematerialization.*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    topology: str
+    backend: str  # the platform whose compiler answered
+    ok: bool
+    error: str | None = None
+    fits: bool | None = None
+    peak_bytes_per_device: int | None = None
+    capacity_bytes_per_device: int | None = None
+    state_bytes_per_device: int | None = None
+    memory: dict[str, int] = field(default_factory=dict)  # the parts of the peak
+    collectives: list[dict[str, Any]] = field(default_factory=list)
+    replicated: list[dict[str, Any]] = field(default_factory=list)
+    resharding: list[dict[str, str]] = field(default_factory=list)
+    parameters: int | None = None
+    active_parameters: int | None = None
+    flops_per_step: float | None = None
+    compiler: str | None = None
+    estimates: dict[str, str] = field(default_factory=dict)  # for each figure that is not the target compiler's, why
+    compile_seconds: float | None = None
+
+
+def check_compile(config: Config, topology: Topology, attached: bool = False) -> CompileReport:
+    """`attached` means this machine's own accelerators."""
+    report, log = run_isolated(_compile, config, topology, attached)
+    if not report:
+        return CompileReport(str(topology), "unknown", ok=False, error=_last_words(log))
+    return replace(report, resharding=read_resharding(log))
+
+
+def attached_devices(wanted: int) -> tuple[int, str]:
+    """Asked in another process, so that this one does not hold the accelerators' memory."""
+    found, log = run_isolated(_attached_devices, wanted)
+    if not found:
+        raise UserError(f"JAX could not start on this machine's devices: {_last_words(log)} Give --topology.")
+    return found
+
+
+def read_resharding(log: str) -> list[dict[str, str]]:
+    """Each place where the partitioner found no way between two layouts but to give every device the whole tensor."""
+
+    def describe(warning: str) -> dict[str, str]:
+        patterns = {"shape": r"= (\w+\[[\d,]*\])", "from": r"sharding (\{.*?\}) to", "to": r" to (\{.*?\}) "}
+        patterns["operation"] = r'op_name="(.*?)"'
+        return {name: found[1] if (found := re.search(text, warning)) else "" for name, text in patterns.items()}
+
+    return list({str(each): each for each in map(describe, RESHARDING.findall(log))}.values())
+
+
+def _last_words(log: str) -> str:
+    fatal = re.search(r"^F\d{4} .*?\] (.*)", log, re.MULTILINE)
+    return fatal[1] if fatal else "the compiler's process was killed, perhaps because this machine ran out of memory."
+
+
+def _compile(config: Config, topology: Topology, attached: bool) -> CompileReport:
+    from llmtrain.trainer.aot.compiler import compile_and_report
+
+    try:
+        return compile_and_report(config, topology, attached)
+    except UserError:
+        raise
+    except Exception as error:  # as from a plugin that cannot load, or describe these devices
+        return CompileReport(str(topology), "unknown", ok=False, error=first_line(error))
+
+
+def _attached_devices(wanted: int) -> tuple[int, str]:
+    from llmtrain.trainer.runtime.devices import local_devices
+
+    return local_devices(wanted)

@@ -1,0 +1,1 @@
+"""The processes of a job: joining, messages between hosts, the watchdog and the local launcher."""

@@ -1,0 +1,1 @@
+"""What will run: the resolved settings, the batch, the data's shares and each tensor's sharding."""

@@ -1,0 +1,167 @@
+"""What a plan takes over from the steps that its run, or the parent of a new phase, has already trained."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from llmtrain.data.corpus import Corpus, Source, split_fingerprint
+from llmtrain.data.lanes import SourcePosition
+from llmtrain.data.sharding import Cuts, cut_into_shares
+from llmtrain.presets.schema import Config
+from llmtrain.presets.validate import validate
+from llmtrain.trainer.plan.run_length import Origin
+from llmtrain.trainer.plan.settings import LAUNCH_KEYS, inherited
+from llmtrain.trainer.store.migrations import (
+    equal_row_cuts,
+    upgrade_shares,
+    upgrade_source_position,
+    upgrade_tokens_seen,
+    version_1_fingerprint,
+)
+from llmtrain.trainer.store.progress import read_stored_progress
+from llmtrain.trainer.store.rates import RateSchedule
+from llmtrain.trainer.store.record import Record, read_record, record_of
+from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.trainer.store.run_reference import Checkpoint
+
+READING_KEYS = {"text_rows", "use_masks", "mark_ids", "token_dtype"}
+
+
+class Past(NamedTuple):
+    step: int  # the plan trains the steps after this one
+    cuts: Cuts
+    origin: Origin = Origin()
+    rates: tuple[RateSchedule, ...] = ()
+    version_1_files: list[str] | None = None
+    handover: "Handover | None" = None  # if the run has no checkpoint of its own yet
+
+
+class ParentSource(NamedTuple):
+    """A source of a new phase, as its parent read it."""
+
+    source: Source
+    cuts: list[int]
+    positions: list[SourcePosition]  # by lane
+
+    @property
+    def trained(self) -> int:
+        return sum(position.trained for position in self.positions)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The data of a new phase, beside its parent's."""
+
+    checkpoint: Checkpoint
+    config: Config
+    corpus: Corpus | None
+
+    @cached_property
+    def record(self) -> Record:
+        return record_of(self.checkpoint)
+
+    @cached_property
+    def parent(self) -> Config:
+        return validate(inherited(self.record))
+
+    @property
+    def later_changes(self) -> list[tuple[int, str]]:
+        """Those that the parent made after the checkpoint, which the phase inherits. Each comes with its step."""
+        changes = [change for change in self.record.changes if change.step >= self.checkpoint.step]
+        not_inherited = (*LAUNCH_KEYS, "devices")
+        return [(step, line) for step, lines in changes for line in lines if not line.startswith(not_inherited)]
+
+    @cached_property
+    def progress(self) -> dict[str, Any]:
+        return read_stored_progress(self.checkpoint)
+
+    @cached_property
+    def tokens_seen(self) -> int:
+        return upgrade_tokens_seen(self.progress, self.checkpoint.step, self.parent)
+
+    @cached_property
+    def sources(self) -> list[ParentSource | None]:
+        """For each of the phase's own. None for one that the parent did not have, or that has changed."""
+        pairs = zip(self.corpus.sources if self.corpus else (), self._numbers, strict=True)
+        return [None if number is None else self._as_read(source, number) for source, number in pairs]
+
+    @property
+    def has_same_batches(self) -> bool:
+        same_sources = self._numbers == list(range(len(self._fingerprints)))
+        return self._has_same_lanes and same_sources and self.config.data.weights == self.parent.data.weights
+
+    @property
+    def keeps_lanes(self) -> bool:
+        """Whether each lane simply goes on. Version 1's uneven shares are kept only to repeat the parent."""
+        return self.has_same_batches or (self._has_same_lanes and not self.record.version_1_files)
+
+    @property
+    def _has_same_lanes(self) -> bool:
+        ours, theirs = ((each.train.rows, each.train.seq_len, each.run.seed) for each in (self.config, self.parent))
+        return ours == theirs
+
+    @cached_property
+    def _fingerprints(self) -> list[list[str]]:
+        return split_fingerprint(self.record.identity["data.path"])
+
+    @cached_property
+    def _numbers(self) -> list[int | None]:
+        """Each source's number in the parent."""
+        numbers: list[int | None] = []
+        for source, column in zip(self.corpus.sources if self.corpus else (), self.config.data.columns, strict=False):
+            unmatched = (number for number in range(len(self._fingerprints)) if number not in numbers)
+            numbers.append(next((number for number in unmatched if self._is_same(source, column, number)), None))
+        return numbers
+
+    def _is_same(self, source: Source, column: str, number: int) -> bool:
+        recorded, is_version_1 = self._fingerprints[number], self.record.cuts is None
+        # Otherwise the fingerprint is of the files, not of the tokens that these settings make of them.
+        if not source.counted or is_version_1:
+            ours, theirs = (each.data.model_dump(include=READING_KEYS) for each in (self.config, self.parent))
+            if (ours, column) != (theirs, self.parent.data.columns[number]):
+                return False
+        if is_version_1:
+            return source.counted and version_1_fingerprint([source], recorded) == recorded
+        return source.fingerprint() == recorded
+
+    def _as_read(self, source: Source, number: int) -> ParentSource:
+        record, lanes = self.record, self.parent.train.rows
+        cuts = equal_row_cuts(source, lanes) if record.cuts is None else record.cuts[number]
+        positions = [
+            upgrade_source_position(self.progress, lane, number, source, cuts, self.parent, record.version_1_files)
+            for lane in range(lanes)
+        ]
+        return ParentSource(source, cuts, positions)
+
+
+def find_past(config: Config, corpus: Corpus | None) -> Past:
+    lanes, tokens = config.train.rows, [source.tokens for source in corpus.sources] if corpus else []
+    folder = RunFolder(config.run.dir) if config.run.dir else None
+    record = read_record(folder) if folder and folder.has_trained() else None
+    steps = folder.saved_steps() if folder and record else []
+    if config.run.parent and not steps:
+        return past_of_parent(config, corpus)
+    if not record:
+        return Past(0, _new_cuts(config, corpus))
+    cuts, version_1_files = upgrade_shares(record.cuts, record.version_1_files, corpus, lanes)
+    if [(len(own) - 1, own[-1]) for own in cuts] != [(lanes, count) for count in tokens]:
+        return Past(0, _new_cuts(config, corpus))  # the data has changed, so the resume will be refused
+    return Past(max(steps, default=0), cuts, record.origin, record.rates, version_1_files)
+
+
+def _new_cuts(config: Config, corpus: Corpus | None) -> Cuts:
+    tokens = [source.tokens for source in corpus.sources] if corpus else []
+    return cut_into_shares(tokens, config.train.rows, config.train.seq_len)
+
+
+def past_of_parent(config: Config, corpus: Corpus | None) -> Past:
+    assert config.run.parent
+    handover = Handover(Checkpoint.parse(config.run.parent), config, corpus)
+    step, record, new_cuts = handover.checkpoint.step, handover.record, _new_cuts(config, corpus)
+    cuts = [
+        old.cuts if old and handover.keeps_lanes else new for old, new in zip(handover.sources, new_cuts, strict=True)
+    ]
+    if handover.has_same_batches:
+        return Past(step, cuts, record.origin, record.rates, record.version_1_files, handover)
+    origin = Origin(step, handover.tokens_seen, [old.trained if old else 0 for old in handover.sources])
+    return Past(step, cuts, origin, record.rates, handover=handover)

@@ -1,0 +1,237 @@
+"""The one description of a run that every command prints, compiles or trains. It needs no JAX."""
+
+import glob
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from llmtrain.data.corpus import Corpus
+from llmtrain.data.datasets import open_datasets
+from llmtrain.data.index import Indexing
+from llmtrain.data.sharding import Cuts, ceil_div
+from llmtrain.data.tokenization.tokenizer import Tokenizer
+from llmtrain.models.huggingface.config import to_fields
+from llmtrain.models.parallel.schedule import Schedule, plan_schedule
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.layout import Layout, resolve_layout
+from llmtrain.presets.paths import local_path
+from llmtrain.presets.preset_file import Settings
+from llmtrain.presets.resolve import flatten
+from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
+from llmtrain.presets.validate import validate
+from llmtrain.trainer.plan.batch_size import batch_shards, fit_batch
+from llmtrain.trainer.plan.lineage import READING_KEYS, Past, find_past
+from llmtrain.trainer.plan.run_length import RunLength, run_length
+from llmtrain.trainer.store.migrations import EQUAL_ROWS_WARNING
+from llmtrain.trainer.store.rates import RateSchedule, continued
+from llmtrain.trainer.store.record import Record
+from llmtrain.trainer.store.tokenizer_copy import tokenizer_for
+
+# To inspect data, its ids need fit no vocabulary that was not given. To evaluate, no training data is opened.
+Purpose = Literal["train", "inspect", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with every derived value filled in
+    layout: Layout
+    schedule: Schedule | None
+    hosts: int
+    tokenizer: Tokenizer
+    corpus: Corpus | None  # None for random tokens
+    validation: Corpus | None
+    data_notes: tuple[str, ...]  # on files and rows that are validated on or left out
+    warnings: tuple[str, ...]
+    derived: tuple[str, ...]  # the keys that were left for the plan to fill in
+    length: RunLength
+    past: Past
+
+    @property
+    def cuts(self) -> Cuts:
+        return self.past.cuts
+
+    @property
+    def rates(self) -> tuple[RateSchedule, ...]:
+        return continued(self.past.rates, RateSchedule.of(self.config, self.past.step))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.data_notes, *self.warnings)
+
+    def record(self) -> Record:
+        return Record(
+            config=self.config.model_dump(mode="json"),
+            derived=list(self.derived),
+            identity=self._identity(),
+            given_steps=self.length.given_steps,
+            cuts=self.cuts,
+            version_1_files=self.past.version_1_files,
+            devices=self.layout.devices,
+            origin=self.past.origin,
+            rates=self.rates,
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        """What must stay the same for a checkpoint's weights and data position to keep their meaning."""
+        config = self.config
+        return {
+            "model": config.model.model_dump(mode="json", exclude={"name", "max_length"}),
+            "optimizer.name": config.optimizer.name,
+            "run.seed": config.run.seed,
+            "train.batch_size": config.train.batch_size,
+            "train.seq_len": config.train.seq_len,
+            "data.tokenizer": self.tokenizer.fingerprint,
+            "data.column": list(config.data.columns),
+            "data.weights": config.data.weights and list(config.data.weights),
+            "data": config.data.model_dump(mode="json", include=READING_KEYS),
+            "data.path": self.corpus.fingerprint() if self.corpus else [SYNTHETIC],
+        }
+
+
+def make_plan(
+    config: Config, devices: int, hosts: int = 1, purpose: Purpose = "train", indexing: Indexing | None = None
+) -> Plan:
+    if devices % hosts:
+        raise UserError(f"{devices} devices do not divide among {hosts} hosts. Give --devices a multiple of {hosts}.")
+    layout = resolve_layout(config, devices)
+    name, tokenizer = tokenizer_for(config)
+    given = config = config.model_copy(update={"data": _with_absolute_paths(config.data)})
+    vocab_size = config.model.vocab_size or ceil_div(tokenizer.vocab_size, 64) * 64  # whole tiles, and room to shard
+    batch_size = fit_batch(config, layout)
+    config = _with(config, data={"tokenizer": name}, model={"vocab_size": vocab_size}, train={"batch_size": batch_size})
+    rows = batch_size // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
+    schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
+
+    checks_ids = given.model.vocab_size or tokenizer.marks_ids or config.data.skip_bad_rows or purpose != "inspect"
+    corpus, validation, data_notes = open_datasets(
+        config.data, tokenizer, vocab_size if checks_ids else None, indexing or Indexing(), purpose == "evaluate"
+    )
+    _check_vocabulary(given, tokenizer, [each for each in (corpus, validation) if each])
+    misfit = _vocabulary_misfit(config, tokenizer, corpus)
+    if misfit and purpose == "train" and not given.data.tokenizer:
+        raise UserError(f"{misfit} To train on bytes all the same, set data.tokenizer=bytes.")
+    past = find_past(config, corpus) if purpose != "evaluate" else Past(0, [])
+    version_1 = past.version_1_files
+    length = run_length(config, past.cuts, past.origin, fit_to_epochs=not version_1)
+    if past.handover and length.steps <= past.step:
+        raise UserError(
+            f"{past.handover.checkpoint} is at step {past.step:,}, and this phase would end at step {length.steps:,}. "
+            "train.steps, train.tokens and data.epochs count the parent's training too, so raise the one that ends it."
+        )
+    config = _with_optimizer_defaults(_with(config, train={"steps": length.steps}))
+
+    unexportable = _export_warning(config.model) if purpose == "train" else None
+    filled = dict(flatten(config.model_dump()))
+    return Plan(
+        config=config,
+        layout=layout,
+        schedule=schedule,
+        hosts=hosts,
+        tokenizer=tokenizer,
+        corpus=corpus,
+        validation=validation,
+        data_notes=data_notes,
+        warnings=tuple(
+            filter(None, [misfit, unexportable, *_warnings(config, length, corpus, schedule, hosts, version_1)])
+        ),
+        derived=tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None),
+        length=length,
+        past=past,
+    )
+
+
+def _warnings(
+    config: Config,
+    length: RunLength,
+    corpus: Corpus | None,
+    schedule: Schedule | None,
+    hosts: int,
+    version_1: list[str] | None,
+) -> Iterator[str | None]:
+    if length.given_steps and config.train.tokens:
+        yield "train.steps is set, so train.tokens does nothing. Set train.steps=null to go by the tokens."
+    if length.given_steps and length.steps < length.given_steps:
+        yield f"data.epochs ends before train.steps, so the run and its schedule take {length.steps:,} steps."
+    if length.given_steps and length.epoch_steps and not length.ends_with_data:
+        yield f"train.steps ends before data.epochs, which takes {length.epoch_steps:,}. For all, set train.steps=null."
+    if corpus and version_1 and config.train.rows > 1:
+        yield EQUAL_ROWS_WARNING
+    yield from (source.slow_start(ceil_div(config.train.rows, hosts)) for source in (corpus.sources if corpus else ()))
+    if (config.optimizer.warmup_steps or 0) > length.steps:
+        yield "The warm-up is longer than the run, so the learning rate never reaches its peak."
+    if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):
+        yield "The mesh has one stage, so the pipeline settings do nothing."
+
+
+def _export_warning(model: ModelConfig) -> str | None:
+    try:
+        to_fields(model.model_copy(update={"max_length": 1}))  # which the export works out
+    except UserError as error:
+        return f"This run cannot be exported. {error} eval, generate and model.init_from work all the same."
+    return None
+
+
+def _with(config: Config, **sections: Settings) -> Config:
+    settings = config.model_dump(mode="json")
+    return validate(settings | {name: settings[name] | changes for name, changes in sections.items()})
+
+
+def default_rate(model: ModelConfig) -> float:
+    at_width_128 = 3e-4 if model.init_from else 3e-3  # the rate for random weights would undo trained ones
+    return float(f"{at_width_128 * (128 / model.width) ** (2 / 3):.2g}")
+
+
+def _with_optimizer_defaults(config: Config) -> Config:
+    model, defaults = config.model, {}
+    if config.optimizer.learning_rate is None:
+        defaults["learning_rate"] = default_rate(model)
+    if config.optimizer.warmup_steps is None:
+        defaults["warmup_steps"] = min(config.train.total_steps // 10, 2000)
+    return _with(config, optimizer=defaults)
+
+
+def _check_vocabulary(config: Config, tokenizer: Tokenizer, corpora: list[Corpus]) -> None:
+    has_text = any(source.counts.text_rows for corpus in corpora for source in corpus.sources)
+    if has_text and any(corpus.holds_ids for corpus in corpora) and not tokenizer.marks_ids:
+        raise UserError(
+            "Some of the data is text and some is token ids. Set data.tokenizer to the one that made the ids."
+        )
+    marks = (tokenizer.bos, tokenizer.eos) if config.data.mark_ids and tokenizer.marks_ids else (0,)
+    largest_id = tokenizer.vocab_size - 1 if has_text else max(marks)
+    if (size := config.model.vocab_size) and size <= largest_id:
+        raise UserError(
+            f"The tokenizer gives ids up to {largest_id}, but model.vocab_size={size} ends at {size - 1}. "
+            f"Set model.vocab_size to {largest_id + 1} or more, or to null."
+        )
+
+
+def _vocabulary_misfit(config: Config, tokenizer: Tokenizer, corpus: Corpus | None) -> str | None:
+    size = config.model.vocab_size or 0
+    if corpus and (largest_id := max(source.counts.largest_id for source in corpus.sources)) >= size:
+        return f"To train on these ids, set data.tokenizer, or model.vocab_size to {largest_id + 1} or more."
+    if not corpus or corpus.holds_ids or size <= 2 * tokenizer.vocab_size:
+        return None
+    return (
+        f"The tokenizer ({config.data.tokenizer}) has {tokenizer.vocab_size:,} ids, so most of the model's "
+        f"{config.model.vocab_size:,} will never occur. Set data.tokenizer to the model's own, by its name on the "
+        "Hugging Face hub or its folder."
+    )
+
+
+def _with_absolute_paths(data: DataConfig) -> DataConfig:
+    """So that the run resumes from any working folder."""
+
+    def absolute(path: str) -> str:
+        if "://" in path or path == SYNTHETIC:
+            return path
+        local = local_path(path)
+        literal = local.exists() or Path(f"{local}.bin").exists()
+        return str(local.absolute() if literal else Path(glob.escape(str(Path.cwd()))) / local)
+
+    changes: dict[str, Any] = {
+        key: absolute(paths) if isinstance(paths, str) else tuple(map(absolute, paths))
+        for key in ("path", "eval_path")
+        if (paths := getattr(data, key))
+    }
+    return data.model_copy(update=changes)

@@ -1,0 +1,128 @@
+"""Resolves a command's config over the settings of what it builds on: its own run, a parent, or a model's weights."""
+
+from collections.abc import Sequence
+
+from llmtrain.models.huggingface.config import differences, read_model_config
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import model_location
+from llmtrain.presets.preset_file import RULE_FILE_KEYS, Settings
+from llmtrain.presets.resolve import flatten, merge_settings
+from llmtrain.presets.schema import TOKENIZER_KEYS, Config, ModelConfig, RunConfig
+from llmtrain.presets.validate import validate
+from llmtrain.trainer.store.record import Record, read_record, record_of
+from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.trainer.store.run_reference import Checkpoint, find_checkpoint, find_run, names_a_checkpoint
+
+# These belong to a launch, not to a run: a resumed run does not inherit them.
+LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
+LAUNCH_RUN_KEYS = ("dir", "compile_cache", "profile_at")
+# With other values of these, the weights keep their shapes and can be trained on.
+ROPE = ("rope",)
+ROUTING = ("moe.top_k", "moe.groups", "moe.top_groups", "moe.normalize_gates", "moe.routed_scale")
+
+
+def inherited(record: Record) -> Settings:
+    stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
+    stored["train"] = stored.get("train", {}) | {"steps": record.given_steps}
+    return stored | {"run": {key: value for key, value in stored.get("run", {}).items() if key not in LAUNCH_RUN_KEYS}}
+
+
+def resolve_run(presets: Sequence[str], overrides: Sequence[str]) -> RunConfig:
+    """The `run` section alone, for which no model is looked up."""
+    return _resolve_stored(presets, overrides)[0]
+
+
+def resolve_config(presets: Sequence[str], overrides: Sequence[str]) -> Config:
+    """The settings of the run in run.dir, or else of run.parent, replace the defaults.
+
+    So do the shape and the tokenizer of model.init_from.
+    """
+    run, stored, has_trained = _resolve_stored(presets, overrides)
+    if run.parent:
+        return _resolve_phase(run.parent, presets, overrides, stored)
+    settings = merge_settings(presets, overrides, stored)
+    if not isinstance(source := dict(flatten(settings)).get("model.init_from"), str) or not source:
+        return validate(settings)
+
+    known = stored.get("model", {}).get("init_from")
+    if has_trained and known and _is_same_source(source, known):  # it needs nothing more of it, and it may be gone
+        source, model = known, validate({"model": stored["model"]}).model
+    else:
+        source, model, tokenizer = _open_source(source, known)
+        if source != known:
+            stored |= {"model": model.model_dump(), "data": stored.get("data", {}) | tokenizer}
+    return resolve_around(model, source, presets, [*overrides, f"model.init_from={source}"], stored)
+
+
+def resolve_around(
+    model: ModelConfig,
+    source: str,
+    presets: Sequence[str],
+    overrides: Sequence[str],
+    stored: Settings,
+    changeable: Sequence[str] = ROPE,
+) -> Config:
+    """For a `model` whose weights exist. RoPE may change, as when a context is extended; the shape may not."""
+    config = validate(merge_settings(presets, overrides, stored, model.model_dump()))
+    if changes := differences(config.model, model, but=changeable):
+        raise UserError(f"The weights of {source} cannot have {changes[0]}. Leave out that setting or model preset.")
+    return config
+
+
+def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> tuple[RunConfig, Settings, bool]:
+    """The `run` section with its parent's step filled in, the settings to inherit, and whether run.dir has trained."""
+
+    def run_section(stored: Settings | None, *more: str) -> RunConfig:
+        return validate({"run": merge_settings(presets, [*overrides, *more], stored)["run"]}).run
+
+    given = run_section(None)
+    folder = RunFolder(given.dir) if given.dir else None
+    record = read_record(folder) if folder else None
+    if given.dir and not record and names_a_checkpoint(given.dir):
+        raise UserError(
+            f"run.dir={given.dir} names another run's checkpoint. Choose another name. To go on from that "
+            f"checkpoint, give --from {given.dir} as well."
+        )
+    has_trained = bool(folder and record and folder.has_trained())
+    if given.parent and not (record and record.parent and record.parent.is_named_by(given.parent)):
+        if folder and has_trained:
+            raise UserError(
+                f"{folder.path} holds a run that did not begin from {given.parent}. "
+                "For a new phase, choose another run.dir. To resume this run, leave out --from."
+            )
+        parent = find_checkpoint(given.parent)
+        stored = inherited(record_of(parent))
+        return run_section(stored, f"run.parent={parent}"), stored, False
+    if not record:
+        return given, {}, False
+    stored = inherited(record)
+    if not has_trained:  # anything may still change, so derive afresh
+        stored |= dict.fromkeys(record.derived)
+    return run_section(stored, f"run.parent={record.parent or 'null'}"), stored, has_trained
+
+
+def _resolve_phase(parent: str, presets: Sequence[str], overrides: Sequence[str], stored: Settings) -> Config:
+    model = validate({"model": stored["model"]}).model
+    config = resolve_around(model, parent, presets, [*overrides, f"run.parent={parent}"], stored, (*ROPE, *ROUTING))
+    source = config.model.init_from
+    if source != model.init_from and not (source and model.init_from and _is_same_source(source, model.init_from)):
+        raise UserError(f"The weights come from {parent}, so leave out model.init_from.")
+    return config.model_copy(update={"model": config.model.model_copy(update={"init_from": model.init_from})})
+
+
+def _is_same_source(source: str, known: str) -> bool:
+    is_checkpoint = known.rpartition("@")[2].isdecimal() and (known.startswith("/") or "://" in known)
+    return (is_checkpoint and Checkpoint.parse(known).is_named_by(source)) or model_location(source, known) == known
+
+
+def _open_source(source: str, known: str | None) -> tuple[str, ModelConfig, Settings]:
+    """The name to record for model.init_from, its model, and the data settings that choose its tokenizer."""
+    if not (run := find_run(source)):
+        source = model_location(source, known)
+        return source, read_model_config(source), {"tokenizer": source}
+    checkpoint = run.checkpoint()
+    trained = validate(inherited(record_of(checkpoint)))
+    tokenizer = trained.data.model_dump(mode="json", include=TOKENIZER_KEYS)
+    if tokenizer["tokenizer"] == "bytes":  # as the default, it is refused for a vocabulary of another tokenizer's ids
+        tokenizer["tokenizer"] = None
+    return str(checkpoint), trained.model.model_copy(update={"init_from": str(checkpoint)}), tokenizer

@@ -1,0 +1,77 @@
+"""Writes a run's checkpoint as a Hugging Face model."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from llmtrain.data.tokenization.tokenizer import Tokenizer
+from llmtrain.models.decoder import Decoder
+from llmtrain.models.huggingface.config import Fields, to_fields
+from llmtrain.models.huggingface.names import stacked_dimensions
+from llmtrain.models.huggingface.writer import Block, write_weights
+from llmtrain.models.weights import named_variables
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.hub import json_bytes
+from llmtrain.trainer.plan.plan import Plan
+from llmtrain.trainer.saved.saved_model import SavedModel
+from llmtrain.trainer.store.weight_blocks import read_blocks
+from llmtrain.trainer.weight_sources import stored_name
+
+MEMORY_SHARE = 0.25  # of the free memory, for a block. Reading and summing it may each take a copy.
+DRAFT = "unfinished-"
+
+
+def export_model(saved: SavedModel, plan: Plan, target: Path, dtype: str) -> int:
+    """Returns the bytes of the weights."""
+    model = plan.config.model
+    stretch = model.rope.yarn or model.rope.llama3
+    meant_for = model.max_length or (round(stretch.factor * stretch.original_length) if stretch else 0)
+    fields = to_fields(model.model_copy(update={"max_length": max(meant_for, plan.config.train.seq_len)}))
+    fields |= {"dtype": dtype, "torch_dtype": dtype}
+    files = {"config.json": json_bytes(fields)} if saved.lacks_tokenizer else _with_tokenizer(fields, plan.tokenizer)
+    with _whole_or_absent(target) as draft:
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+        return write_weights(draft, model, _blocks(saved, Decoder(model)), dtype)
+
+
+def _blocks(saved: SavedModel, model: Decoder) -> Iterator[Block]:
+    assert saved.folder and saved.step
+    most = int(psutil.virtual_memory().available * MEMORY_SHARE)
+    for name, each in named_variables(model).items():
+        leading = stacked_dimensions(name, each.shape)
+        for start, block in read_blocks(saved.folder, saved.step, stored_name(name, each), each.shape, leading, most):
+            yield name, start, block
+            del block
+
+
+def _with_tokenizer(fields: Fields, tokenizer: Tokenizer) -> dict[str, bytes]:
+    files, stops = tokenizer.standalone_files(), tokenizer.stops
+    marks = {"bos_token_id": tokenizer.bos, "eos_token_id": stops if len(stops) > 1 else stops[0]}
+    generation = json.loads(files.get("generation_config.json", b"{}")) | marks
+    written = {"config.json": fields | marks, "generation_config.json": generation}
+    return files | {name: json_bytes(content) for name, content in written.items()}
+
+
+@contextmanager
+def _whole_or_absent(target: Path) -> Iterator[Path]:
+    """A folder to write to. An empty `target` may be a mount point, so it is filled, never replaced."""
+    if unfinished := next(target.glob(f"{DRAFT}*"), None):
+        raise UserError(f"{unfinished} is from an export that is running or was killed. If none is running, remove it.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} is not an empty folder. Choose another --to, or remove it.")
+    is_new, draft = not target.exists(), target / f"{DRAFT}{secrets.token_hex(4)}"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # nothing loads without it
+            path.rename(target / path.name)
+    finally:
+        shutil.rmtree(draft)
+        if is_new and not any(target.iterdir()):
+            target.rmdir()

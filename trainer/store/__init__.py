@@ -1,0 +1,1 @@
+"""What a run keeps: its folder, lock, record and checkpoints, and their migrations."""

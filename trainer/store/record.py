@@ -1,0 +1,151 @@
+"""run.json: what a run is, and which of its settings a resume or a new phase may change."""
+
+import json
+from importlib.metadata import version
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from llmtrain.data.sharding import Cuts
+from llmtrain.presets.errors import UserError
+from llmtrain.presets.resolve import flatten
+from llmtrain.presets.validate import validate
+from llmtrain.trainer.plan.run_length import Origin
+from llmtrain.trainer.store.migrations import FORMAT_VERSION, upgrade_record
+from llmtrain.trainer.store.rates import RateSchedule
+from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.trainer.store.run_reference import Checkpoint
+
+# They are in the model's section, but steer only its training.
+BALANCE_KEYS = ("model.moe.bias_rate", "model.moe.balance_weight")
+SHOWN_SECTIONS = ("model", "train", "optimizer", "data", "checkpoint", "pipeline", "custom_mesh_and_rule")
+MESH_SECTIONS = ("parallelism", "dcn_parallelism")
+
+
+class Change(NamedTuple):
+    """Settings that hold for the steps after `step`."""
+
+    step: int
+    lines: list[str]  # such as "train.steps: was 300, now 600"
+
+
+class Record(NamedTuple):
+    config: dict[str, Any]
+    derived: list[str]
+    identity: dict[str, Any]
+    given_steps: int | None  # train.steps as the user set it; the config has the steps that came of it
+    cuts: Cuts | None  # None while the identity still has the data's fingerprint in version 1's form
+    version_1_files: list[str] | None  # that fingerprint, in a run that began in version 1
+    devices: int | None  # version 1 did not record them
+    origin: Origin
+    rates: tuple[RateSchedule, ...]
+    changes: tuple[Change, ...] = ()
+
+    @property
+    def parent(self) -> Checkpoint | None:
+        parent = self.config["run"].get("parent")
+        return Checkpoint.parse(parent) if parent else None
+
+
+def read_record(folder: RunFolder) -> Record | None:
+    if (content := folder.read_whole(folder.record)) is None:
+        if taken := [path for path in (folder.path / folder.metrics.name, folder.checkpoints) if path.exists()]:
+            raise UserError(f"{folder.path} has {taken[0].name} but no run.json. Choose another run.dir.")
+        return None
+    try:
+        stored = json.loads(content)
+        if (found := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
+            raise UserError(
+                f"{folder.path} has format {found}; this release reads up to {FORMAT_VERSION}. Upgrade llmtrain."
+            )
+        stored = upgrade_record(stored, folder.has_trained())
+        return Record(
+            config=dict(stored["config"]),
+            derived=list(stored["derived"]),
+            identity=dict(stored["identity"]),
+            given_steps=stored["given_steps"],
+            cuts=stored["cuts"],
+            version_1_files=stored["version_1_files"],
+            devices=stored["devices"],
+            origin=Origin(**stored["origin"]),
+            rates=tuple(RateSchedule(**schedule) for schedule in stored["rates"]),
+            changes=tuple(Change(**change) for change in stored["changes"]),
+        )
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder.record} is not a run record. Restore it, or choose another run.dir.") from None
+
+
+def record_of(checkpoint: Checkpoint) -> Record:
+    if not (record := read_record(checkpoint.folder)):
+        raise UserError(f"The run {checkpoint.path} is gone. Restore it, or choose another run.dir and start anew.")
+    return record
+
+
+def write_record(folder: RunFolder, record: Record) -> None:
+    stored = {"format_version": FORMAT_VERSION, "versions": versions(), **record._asdict()}
+    stored["origin"] = record.origin._asdict()
+    stored |= {name: [each._asdict() for each in getattr(record, name)] for name in ("rates", "changes")}
+    folder.write_whole(folder.record, f"{json.dumps(stored, indent=1)}\n".encode())
+
+
+def check_resume(folder: RunFolder, new: Record) -> list[str]:
+    """Refuses to continue as a different run, and returns the changes that are allowed."""
+    old = read_record(folder)
+    if old is None or not folder.has_trained():
+        return _check_phase(new.parent, new) if new.parent else []
+    now = identity_of(new) | ({"data.path": new.version_1_files} if old.cuts is None else {})
+    if conflicts := differences(identity_of(old, like=now), now):
+        raise UserError(
+            f"{folder.path} holds a different run. Undo these changes, or choose another run.dir. With --from and "
+            "this folder, the new run carries on from this one.\n  " + "\n  ".join(conflicts[:8])
+        )
+    return _changes(old, new)
+
+
+def _check_phase(parent: Checkpoint, new: Record) -> list[str]:
+    """That the weights fit the model has been checked when the config was resolved."""
+    old = record_of(parent)
+
+    def changed(*keys: str) -> list[str]:
+        return differences({key: old.identity[key] for key in keys}, {key: new.identity[key] for key in keys})
+
+    if conflicts := changed("optimizer.name", "data.tokenizer"):
+        raise UserError(
+            f"A phase keeps the optimizer and the tokenizer of its parent. Undo these changes, or take the weights "
+            f"alone, with model.init_from={parent} in place of --from:\n  " + "\n  ".join(conflicts)
+        )
+    return [*changed("run.seed"), *_changes(old, new)]
+
+
+def identity_of(record: Record, like: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Flat. A key of `like` that is newer than the record had its default there."""
+    defaults = {key: value for key, value in flatten(_settings(record)) if key in (like or ())}
+    return {key: value for key, value in [*defaults.items(), *flatten(record.identity)] if key not in BALANCE_KEYS}
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    return validate({name: record.config[name] for name in SHOWN_SECTIONS}).model_dump(mode="json")
+
+
+def _changes(old: Record, new: Record) -> list[str]:
+    def shown(record: Record) -> dict[str, Any]:
+        settings = {name: section for name, section in _settings(record).items() if name in SHOWN_SECTIONS}
+        for name in MESH_SECTIONS:  # an axis that a mesh lacks has size 1 there
+            settings[name] = dict.fromkeys([*old.config[name], *new.config[name]], 1) | record.config[name]
+        return settings | {"devices": record.devices if old.devices else None}
+
+    return differences(shown(old), shown(new))
+
+
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("llmtrain", "jax", "flax", "optax", "orbax-checkpoint", "grain")}
+
+
+def differences(before: dict[str, Any], after: dict[str, Any], form: str = "was {}, now {}") -> list[str]:
+    old, new = dict(flatten(before)), dict(flatten(after))
+    lines = []
+    for key in {**old, **new}:
+        pairs: Any = [(old.get(key), new.get(key))]
+        if all(isinstance(side, list) for side in pairs[0]):
+            pairs = zip_longest(*pairs[0])
+        lines += [f"{key}: {form.format(was, now)}" for was, now in pairs if was != now]
+    return lines

@@ -1,0 +1,47 @@
+"""A run keeps a copy of its tokenizer, so that it does not depend on the folder or hub model that it came from."""
+
+from typing import TYPE_CHECKING
+
+from llmtrain.data.tokenization.tokenizer import HuggingFaceTokenizer, Tokenizer, load_tokenizer
+from llmtrain.presets.errors import naming
+from llmtrain.presets.hub import ModelFiles, model_location
+from llmtrain.presets.schema import Config
+from llmtrain.trainer.store.record import read_record
+from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.trainer.store.run_reference import find_run
+
+if TYPE_CHECKING:
+    from llmtrain.trainer.plan.plan import Plan
+
+FOLDER = "tokenizer"
+
+
+def has_tokenizer(folder: RunFolder) -> bool:
+    return (folder.path / FOLDER / "tokenizer.json").exists()
+
+
+def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
+    """The name to record, and the tokenizer. The copy in the run, or in the one that it begins from, comes first."""
+    if (name := config.data.tokenizer or "bytes") == "bytes":
+        return name, load_tokenizer(config.data)
+    for source in filter(None, (config.run.dir, config.run.parent, config.model.init_from)):
+        if (run := find_run(source)) and (record := read_record(run.folder)):
+            recorded = record.config["data"]["tokenizer"]
+            if model_location(name, recorded) == recorded and run.folder.has_trained() and has_tokenizer(run.folder):
+                copy = run.folder.path / FOLDER
+                return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy), config.data)
+    return model_location(name), load_tokenizer(config.data)
+
+
+def save_tokenizer(plan: "Plan", folder: RunFolder) -> None:
+    """Token ids from an unnamed tokenizer leave no copy."""
+    unnamed = plan.corpus and plan.corpus.holds_ids and not plan.tokenizer.marks_ids
+    files = {} if unnamed else plan.tokenizer.files
+    copy = folder.path / FOLDER
+    for stale in [path for path in copy.glob("*") if path.name not in files]:
+        stale.unlink()
+    for name in sorted(files, key=lambda name: name == "tokenizer.json"):  # last, as it marks the copy as whole
+        if not (path := copy / name).exists() or path.read_bytes() != files[name]:
+            copy.mkdir(parents=True, exist_ok=True)
+            with naming(path):
+                path.write_bytes(files[name])
