@@ -24,7 +24,7 @@ LENGTHS = (4096, 8192, 16384, 32768)
 def update_seconds(experts: int) -> float:
     """Clipping and AdamW alone, as the step applies them."""
     trainer = Trainer(make_plan(resolve_config([str(WORKLOADS / "moe.yml")], [f"model.moe.experts={experts}"]), 1))
-    optimizer = make_optimizer(trainer.config.optimizer, trainer.params, trainer.compute, 1e-3)
+    optimizer = make_optimizer(trainer.config.optimizer, trainer.trained_weights, trainer.compute, 1e-3)
     _, params, _, moments = trainer.new_state()
     grads, seconds = optax.tree.scale(0.5, params), []
 

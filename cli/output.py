@@ -10,11 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmtrain.presets.errors import DISK_FULL, Diverged, UserError, describe
-from llmtrain.presets.retry import may_pass, unavailable
-
-BAD_INPUT, DID_NOT_COMPILE, DOES_NOT_FIT, MAY_RESTART, DIVERGED = 2, 3, 4, 5, 6
-MEMORY_ADVICE = "Raise train.grad_accum, set train.remat=full, use more devices, or choose a smaller model or batch."
+from llmtrain.presets.failures import explain
 
 
 def make_console(stderr: bool = False) -> Console:
@@ -29,6 +25,10 @@ def make_console(stderr: bool = False) -> Console:
 def say(console: Console, message: str, style: str = "") -> None:
     """Prints unwrapped, so that paths and commands can be copied."""
     console.print(Text(printable(message), style=style), soft_wrap=True)
+
+
+def warn(console: Console, message: str) -> None:
+    say(console, message, "yellow")
 
 
 def printable(text: str) -> str:
@@ -52,23 +52,6 @@ def make_table(title: str, *columns: str) -> Table:
     for column in columns:
         table.add_column(column, overflow="fold")
     return table
-
-
-def explain(error: BaseException) -> tuple[str, int] | None:
-    """The message and exit code for an error that is no bug."""
-    if isinstance(error, Diverged):
-        return str(error), DIVERGED
-    if isinstance(error, UserError):
-        return str(error), MAY_RESTART if may_pass(error) else BAD_INPUT
-    if may_pass(error):
-        return str(unavailable(getattr(error, "filename", None), error)), MAY_RESTART
-    if isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        advice = "Free some space there" if error.errno in DISK_FULL else "Check the path and its permissions"
-        return f"{where}{describe(error)}. {advice}, and run the command again.", 1
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "out of memory" in str(error).lower()):
-        return f"Out of memory. {MEMORY_ADVICE}", DOES_NOT_FIT
-    return None
 
 
 @contextmanager

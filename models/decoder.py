@@ -1,145 +1,160 @@
-"""The decoder: an embedding, a stack of dense layers, a stack of expert layers, and the loss."""
+"""The decoder, in three parts: the embedding, the blocks of layers, and the head that gives logits or a loss."""
 
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
 from llmtrain.models.kernels.grouped_experts import take_or_zero
 from llmtrain.models.kernels.remat import rematerialize
-from llmtrain.models.layers.attention import Attend, GroupedQueryAttention, LatentAttention, attend_in_row
-from llmtrain.models.layers.linear import GatedMlp, RMSNorm
-from llmtrain.models.layers.moe import MixtureOfExperts
-from llmtrain.models.layers.rope import Positions, embed_positions
+from llmtrain.models.layers.layer import Layer
+from llmtrain.models.layers.linear import project
+from llmtrain.models.layers.norm import RMSNorm
+from llmtrain.models.layers.rope import embed_positions
 from llmtrain.models.layers.router import RouterStats
-from llmtrain.models.parallel.compute import Compute
-from llmtrain.models.parallel.context import zigzag_order
-from llmtrain.models.parallel.pipeline import run_pipeline
-from llmtrain.models.parallel.schedule import staged_stack
-from llmtrain.models.parallel.sharding import HEADS, LOGITS, MLP_HIDDEN, RESIDUAL, context_axes
-from llmtrain.models.weights import ParamFactory
-from llmtrain.presets.schema import ModelConfig, MoeConfig
+from llmtrain.models.parallel.compute import Compute, Tree
+from llmtrain.models.parallel.pipeline import BlockInput, run_pipeline
+from llmtrain.models.parallel.sharding import LOGITS, RESIDUAL
+from llmtrain.models.pattern import LayerKind, Stack, pipelined_stack, stacks_of
+from llmtrain.models.weights import ParamFactory, Role, Weight
+from llmtrain.presets.rules import MeshAxes
+from llmtrain.presets.schema import ModelConfig
 
+EMBEDDING_AXES = ("vocab", "embed_vocab")
 OUTPUT_AXES = ("embed_vocab", "vocab")
 
-Output = tuple[Array, RouterStats | None]
+# For each kind of layer that has experts, by its name. The arrays' first dimension is layers, or slots.
+Routers = dict[str, RouterStats]
 
 
-class Layer(nnx.Module):
-    def __init__(self, weights: ParamFactory, config: ModelConfig, moe: MoeConfig | None) -> None:
-        width = config.width
-        self.attention_norm = RMSNorm(weights, width, config.norm_eps)
-        self.attention = (
-            LatentAttention(weights, config, config.mla) if config.mla else GroupedQueryAttention(weights, config)
-        )
-        self.mlp_norm = RMSNorm(weights, width, config.norm_eps)
-        self.mlp = MixtureOfExperts(weights, width, moe) if moe else GatedMlp(weights, width, config.mlp_width)
-
-    def __call__(
-        self, x: Array, positions: Positions, real: Array, compute: Compute, attend: Attend = attend_in_row
-    ) -> Output:
-        x = compute.shard(x + self.attention(self.attention_norm(x), positions, compute, attend), RESIDUAL)
-        if isinstance(self.mlp, MixtureOfExperts):
-            update, stats = self.mlp(self.mlp_norm(x), real, compute)
-        else:
-            update, stats = self.mlp(self.mlp_norm(x), compute, compute.layout.spec(MLP_HIDDEN)), None
-        return compute.shard(x + update, RESIDUAL), stats
-
-
-def _run_stack(stack: Layer, x: Array, positions: Positions, real: Array, compute: Compute) -> Output:
-    """Applies a Layer whose weights have a leading dimension of layers, through the pipeline if there is one."""
-    graph, stacked = nnx.split(stack)
-
-    def run_layer(weights: nnx.State, x: Array, positions: Positions, real: Array, compute: Compute) -> Output:
-        return nnx.merge(graph, weights)(x, positions, real, compute)
-
-    if compute.schedule:
-        return run_pipeline(run_layer, stacked, x, positions, real, compute.schedule, compute)
-    body = rematerialize(
-        lambda x, weights: run_layer(weights, x, positions, real, compute), compute.remat, compute.scan_layers
-    )
-    return lax.scan(body, compute.shard(x, RESIDUAL), stacked, unroll=not compute.scan_layers)
-
-
-def _unstaged(compute: Compute) -> Compute:
-    return replace(compute, layout=compute.layout.outside_the_pipeline(), schedule=None)
-
-
-def _dealt(x: Array, compute: Compute) -> Array:
-    if not (axes := context_axes(compute.layout)):
-        return x
-    order = zigzag_order(x.shape[1], compute.layout.get_mesh_axes_size(axes))
-    batch = _unstaged(compute).layout.spec(HEADS)[0]
-    return compute.on_shards(
-        lambda rows, mine: rows[:, mine], (batch, axes), (x, (batch,)), (jnp.asarray(order), (axes,))
-    )
-
-
-def _look_up(embedding: nnx.Param, tokens: Array, compute: Compute) -> Array:
-    batch, length, vocab = compute.layout.spec(LOGITS)
-
-    def kernel(table: Array, ids: Array, tokens: Array) -> Array:
-        # In float32, because the backward pass adds up the gradients of every use of a token.
-        rows = take_or_zero(table.astype(jnp.float32), tokens - ids[0])
-        return compute.sum_over(compute.cast(rows), vocab)
-
-    by_id = compute.weight(embedding[...], embedding.logical, (vocab, ())), (jnp.arange(embedding.shape[0]), (vocab,))
-    return compute.on_shards(kernel, (batch, length), *by_id, (tokens, (batch, length)))
+class LossKernel(Protocol):
+    def __call__(self, hidden: Array, output: Array, targets: Array, scored: Array, vocab_axes: MeshAxes, /) -> Tree:
+        """This device's term of a sum over all tokens, or a tree of such scalars. See `cross_entropy_sum`."""
 
 
 class Decoder(nnx.Module):
-    """Building one allocates nothing; `weights.with_values` gives it arrays."""
+    """The weights. Building one allocates nothing, and `weights.with_values` gives it arrays."""
 
     def __init__(self, config: ModelConfig) -> None:
         assert config.vocab_size, "the plan takes the vocabulary from the tokenizer"
-        self.config = config
+        self.config, vocabulary, width = config, config.vocab_size, config.width
+        params = ParamFactory(config.init_std)
+        self.embedding = params.normal(Weight((vocabulary, width), EMBEDDING_AXES, Role.EMBEDDING, LOGITS))
+        for stack in stacks_of(config):
+            layers_axis = "layers" if stack == pipelined_stack(config) else None
+            for kind in stack.pattern:
+                setattr(self, kind.name, Layer(ParamFactory(config.init_std, kind, layers_axis), config, kind))
+        self.final_norm = RMSNorm(params, width, config.norm_eps)
+        output = Weight((width, vocabulary), OUTPUT_AXES, Role.OUTPUT, LOGITS)
+        self.output = None if config.tie_embeddings else params.normal(output)
 
-        def stack(name: str, moe: MoeConfig | None) -> Layer | None:
-            logical = "layers" if name == staged_stack(config) else None
-            layers = config.stacks.get(name)
-            return Layer(ParamFactory(config.init_std, layers, logical), config, moe) if layers else None
+    def layers(self, kind: LayerKind) -> Layer:
+        """All layers of a kind, as one whose weights have a leading dimension of layers."""
+        return getattr(self, kind.name)
 
-        weights, shape = ParamFactory(config.init_std), (config.vocab_size, config.width)
-        self.embedding = weights.normal(shape, OUTPUT_AXES[::-1])
-        self.dense_layers = stack("dense_layers", None)
-        self.moe_layers = stack("moe_layers", config.moe)
-        self.final_norm = RMSNorm(weights, config.width, config.norm_eps)
-        self.output = None if config.tie_embeddings else weights.normal(shape[::-1], OUTPUT_AXES)
 
-    def __call__(self, tokens: Array, in_document: Array, real: Array, compute: Compute) -> Output:
-        """The last hidden states, and the routers' statistics by layer.
+@dataclass(frozen=True)
+class Model:
+    """A decoder with values, on a mesh. This is what an objective gets."""
 
-        Inputs are [batch, length], in the order of `zigzag_order`.
+    decoder: Decoder
+    compute: Compute
+
+    def embed(self, tokens: Array) -> Array:
+        """From ids, [batch, length], to [batch, length, width]."""
+        compute, embedding = self.compute.outside_the_pipeline(), self.decoder.embedding[...]
+        batch_axes, length_axes, vocab_axes = compute.layout.spec(LOGITS)
+
+        def on_device(table: Array, held_ids: Array, tokens: Array) -> Array:
+            # In float32, because the backward pass adds up the gradients of every use of a token.
+            rows = take_or_zero(table.astype(jnp.float32), tokens - held_ids[0])
+            return compute.sum_over(compute.cast(rows), vocab_axes)
+
+        x = compute.on_shards(
+            on_device,
+            (batch_axes, length_axes),
+            compute.weight(embedding, EMBEDDING_AXES, (vocab_axes, ())),
+            (jnp.arange(len(embedding)), (vocab_axes,)),
+            (tokens, (batch_axes, length_axes)),
+        )
+        return compute.shard(x, RESIDUAL)
+
+    def blocks(self, x: Array, positions: Array, real: Array) -> tuple[Array, Routers]:
+        """Takes [batch, length, width] through all layers and the final norm.
+
+        `positions` and `real` are [batch, length]: each token's index in its document, and false for padding.
         """
-        outer = _unstaged(compute)
-        x = outer.shard(_look_up(self.embedding, tokens, outer), RESIDUAL)
-        positions = embed_positions(in_document, self.config.rotary_size, self.config.rope)
-        stats = None
-        for name in self.config.stacks:
-            staged = compute.schedule and compute.schedule.stack == name
-            x, stats = _run_stack(getattr(self, name), x, positions, real, compute if staged else outer)
-        return self.final_norm(outer.shard(x, RESIDUAL)), stats
+        schedule, outside = self.compute.schedule, self.compute.outside_the_pipeline()
+        routers: Routers = {}
+        for stack in stacks_of(self.decoder.config):
+            angles = [embed_positions(positions, k.attention.rotary_size, k.attention.rope) for k in stack.pattern]
+            compute = self.compute if schedule and schedule.stack == stack.name else outside
+            x, stats = self._run_stack(stack, BlockInput(x, angles, real), compute)
+            routers |= stats
+        return self.decoder.final_norm(outside.shard(x, RESIDUAL)), routers
 
-    def loss_sum(
-        self, tokens: Array, targets: Array, in_document: Array, real: Array, scored: Array, compute: Compute
-    ) -> Output:
-        """Cross-entropy summed over the `scored` targets, and the routers' statistics over the `real` tokens."""
-        tokens, targets, in_document, real, scored = (
-            _dealt(x, compute) for x in (tokens, targets, in_document, real, scored)
+    def head(self, loss_kernel: LossKernel, hidden: Array, targets: Array, scored: Array) -> Tree:
+        """Runs a kernel that fuses the output layer with a loss, and sums its results over the devices.
+
+        `hidden` is [batch, length, width]. `targets` and `scored` are [batch, length].
+        """
+        compute = self.compute.outside_the_pipeline()
+        batch_axes, length_axes, vocab_axes = compute.layout.spec(LOGITS)
+        tokens = batch_axes, length_axes
+
+        def on_device(hidden: Array, targets: Array, scored: Array, output: Array, held_ids: Array) -> Tree:
+            sums = loss_kernel(hidden, compute.cast(output), targets - held_ids[0], scored, vocab_axes)
+            return jax.tree.map(lambda scalar: scalar[None, None, None], sums)
+
+        hidden, output = self._output_layer(hidden)
+        by_device = compute.on_shards(
+            on_device,
+            (batch_axes, length_axes, vocab_axes),
+            (hidden, tokens),
+            (targets, tokens),
+            (scored, tokens),
+            compute.weight(output, OUTPUT_AXES, ((), vocab_axes)),
+            (jnp.arange(output.shape[1]), (vocab_axes,)),
         )
-        hidden, stats = self(tokens, in_document, real, compute)
-        batch, length, vocab = logits = _unstaged(compute).layout.spec(LOGITS)
+        return jax.tree.map(jnp.sum, by_device)
 
-        def kernel(hidden: Array, targets: Array, scored: Array, output: Array, ids: Array) -> Array:
-            loss = compute.kernels.loss(hidden, compute.cast(output), targets - ids[0], scored, vocab_axes=vocab)
-            return loss[None, None, None]
+    def logits(self, hidden: Array) -> Array:
+        """All of them at once, as [batch, length, vocabulary] in float32. `head` needs far less memory."""
+        compute = self.compute.outside_the_pipeline()
+        batch_axes, length_axes, _ = compute.layout.spec(LOGITS)
+        hidden, output = self._output_layer(hidden)
+        logits = project(hidden, output, OUTPUT_AXES, (batch_axes, length_axes), compute)
+        return compute.shard(logits.astype(jnp.float32), LOGITS)
 
-        # The backward pass then scatters this weight's gradient first, and does not hold it whole through every layer.
-        hidden, output = lax.optimization_barrier(
-            (hidden, (self.embedding if self.output is None else self.output)[...])
-        )
-        output = output.T if self.output is None else output
-        by_token = ((x, (batch, length)) for x in (hidden, targets, scored))
-        by_id = compute.weight(output, OUTPUT_AXES, ((), vocab)), (jnp.arange(output.shape[1]), (vocab,))
-        return compute.on_shards(kernel, logits, *by_token, *by_id).sum(), stats
+    def _output_layer(self, hidden: Array) -> tuple[Array, Array]:
+        """`hidden` again, and the output layer as [width, vocabulary].
+
+        With the barrier, the backward pass scatters this weight's gradient first. Without it, XLA holds the gradient
+        whole through every layer.
+        """
+        if self.decoder.output is not None:
+            return lax.optimization_barrier((hidden, self.decoder.output[...]))
+        hidden, embedding = lax.optimization_barrier((hidden, self.decoder.embedding[...]))
+        return hidden, embedding.T
+
+    def _run_stack(self, stack: Stack, inputs: BlockInput, compute: Compute) -> tuple[Array, Routers]:
+        graph, stacked_weights = nnx.split([self.decoder.layers(kind) for kind in stack.pattern])
+
+        def run_block(weights: nnx.State, inputs: BlockInput, compute: Compute) -> tuple[Array, Routers]:
+            x, routers = inputs.x, {}
+            for kind, layer, angles in zip(stack.pattern, nnx.merge(graph, weights), inputs.positions, strict=True):
+                x, stats = layer(x, angles, inputs.real, compute)
+                if stats:
+                    routers[kind.name] = stats
+            return x, routers
+
+        def scan_body(x: Array, weights: nnx.State) -> tuple[Array, Routers]:
+            return run_block(weights, inputs._replace(x=x), compute)
+
+        if compute.schedule:
+            return run_pipeline(run_block, stacked_weights, inputs, compute.schedule, compute)
+        body = rematerialize(scan_body, compute.remat, compute.scan_layers)
+        return lax.scan(body, compute.shard(inputs.x, RESIDUAL), stacked_weights, unroll=not compute.scan_layers)

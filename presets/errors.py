@@ -21,6 +21,14 @@ class StoreUnavailable(UserError):
 class Diverged(UserError):
     """The loss has stopped being finite, or has grown far above that of guessing."""
 
+    def __init__(self, message: str, checkpoint: str | None = None) -> None:
+        super().__init__(message)
+        self.checkpoint = checkpoint  # the last sound one, as RUN@STEP
+
+
+class StopTraining(Exception):
+    """A step's callback raises it to have the run saved and stopped."""
+
 
 @contextmanager
 def naming(path: object) -> Iterator[None]:

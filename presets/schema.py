@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. docs/configuration.md explains each one."""
+"""Every setting, with its type, range, default and marks. docs/configuration.md explains each one."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from llmtrain.presets.hardware import MAX_DEVICES
+from llmtrain.presets.marks import Change, Tag
 
 MAX_STEP_TOKENS = 2**31 - 1  # they are counted in int32
 MAX_BATCH_SIZE = 2**21
@@ -64,18 +65,20 @@ NonNegative = Annotated[Number, AfterValidator(_fits_float32)]
 Positive = Annotated[Number, Field(gt=0), AfterValidator(_fits_float32)]
 Factor = Annotated[NonNegative, Field(le=MAX_FACTOR)]
 Scale = Annotated[Number, AfterValidator(_squares_fit_float32)]
-Share = Annotated[NonNegative, Field(le=1)]
+Fraction = Annotated[NonNegative, Field(le=1)]
 Decay = Annotated[NonNegative, Field(le=0.9999999)]  # float32 rounds a further 9 up to 1
 Seconds = Annotated[Number, Field(gt=0), AfterValidator(lambda seconds: min(seconds, FOREVER))]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 Token = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]  # or its id
+BatchSize = Annotated[Count, Field(le=MAX_BATCH_SIZE)]
+Mixture = Annotated[tuple[Positive, ...], Field(min_length=1)]
+TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 AxisName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
 COUNT_EVERYTHING = 2**62  # as data.count_limit
-TOKENIZER_KEYS = {"tokenizer", "plain_tokenizer", "start_token", "end_token"}
 
 
 def _require(condition: bool, message: str) -> None:
@@ -128,17 +131,17 @@ class MlaConfig(Section):
 
 class MoeConfig(Section):
     experts: Parts = 8
-    top_k: Parts = 2
+    top_k: Annotated[Parts, Change.IN_A_PHASE] = 2
     width: Width = 64
     shared_experts: Annotated[CountOrZero, Field(le=2**16)] = 1
     dense_layers: CountOrZero = 1
-    groups: Parts = 1
-    top_groups: Parts = 1
+    groups: Annotated[Parts, Change.IN_A_PHASE] = 1
+    top_groups: Annotated[Parts, Change.IN_A_PHASE] = 1
     scoring: Literal["sigmoid", "softmax"] = "sigmoid"
-    normalize_gates: bool = True
-    routed_scale: Scale = 1.0
-    bias_rate: Factor = 1e-3
-    balance_weight: Factor = 1e-4
+    normalize_gates: Annotated[bool, Change.IN_A_PHASE] = True
+    routed_scale: Annotated[Scale, Change.IN_A_PHASE] = 1.0
+    bias_rate: Annotated[Factor, Change.ON_RESUME, Tag.NOT_IN_FORWARD_PASS] = 1e-3
+    balance_weight: Annotated[Factor, Change.ON_RESUME, Tag.NOT_IN_FORWARD_PASS] = 1e-4
 
     @model_validator(mode="after")
     def _check_routing(self) -> Self:
@@ -150,8 +153,8 @@ class MoeConfig(Section):
 
 
 class ModelConfig(Section):
-    name: Text = "custom"
-    init_from: Text | None = None
+    name: Annotated[Text, Change.ON_RESUME, Tag.NOT_IN_FORWARD_PASS, Tag.MAY_DIFFER_BY_HOST] = "custom"
+    init_from: Annotated[Text | None, Change.WHEN_LOADING, Tag.NOT_IN_FORWARD_PASS, Tag.MAY_DIFFER_BY_HOST] = None
     vocab_size: Tokens | None = None
     layers: Layers = 4
     width: Width = 128
@@ -160,11 +163,11 @@ class ModelConfig(Section):
     kv_heads: Parts | None = None
     head_dim: Width | None = None
     qk_norm: bool = False
-    max_length: Count | None = None
+    max_length: Annotated[Count | None, Change.ON_RESUME, Tag.NOT_IN_FORWARD_PASS] = None
     norm_eps: Scale = 1e-6
-    init_std: Scale = 0.02
+    init_std: Annotated[Scale, Change.WHEN_LOADING, Tag.NOT_IN_FORWARD_PASS] = 0.02
     tie_embeddings: bool = False
-    rope: RopeConfig = Field(default_factory=RopeConfig)
+    rope: Annotated[RopeConfig, Change.WHEN_LOADING] = Field(default_factory=RopeConfig)
     mla: MlaConfig | None = None
     moe: MoeConfig | None = None
 
@@ -177,29 +180,16 @@ class ModelConfig(Section):
         return self.head_dim or self.width // self.heads
 
     @property
-    def key_size(self) -> int:
-        return self.head_size + (self.mla.rope_dim if self.mla else 0)
-
-    @property
-    def value_size(self) -> int:
-        return self.mla.value_dim if self.mla else self.head_size
-
-    @property
     def rotary_size(self) -> int:
         return self.mla.rope_dim if self.mla else self.head_size
 
     @property
-    def moe_layers(self) -> int:
-        return self.layers - self.moe.dense_layers if self.moe else 0
+    def dense_layers(self) -> int:
+        return self.moe.dense_layers if self.moe else self.layers
 
     @property
-    def stacks(self) -> dict[str, int]:
-        """The runs of like layers, in order, with their lengths."""
-        counts = {"dense_layers": self.layers - self.moe_layers, "moe_layers": self.moe_layers}
-        return {name: count for name, count in counts.items() if count}
-
-    def first_layer(self, stack: str) -> int:
-        return self.layers - self.moe_layers if stack == "moe_layers" else 0
+    def moe_layers(self) -> int:
+        return self.layers - self.dense_layers
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -217,12 +207,12 @@ class ModelConfig(Section):
 
 
 class RunConfig(Section):
-    dir: Text | None = None
-    parent: Text | None = None
-    seed: CountOrZero = 0
+    dir: Annotated[Text | None, Change.EACH_LAUNCH, Tag.MAY_DIFFER_BY_HOST] = None
+    parent: Annotated[Text | None, Tag.MAY_DIFFER_BY_HOST] = None
+    seed: Annotated[CountOrZero, Change.IN_A_PHASE] = 0
     timeout: Seconds = 600.0
-    compile_cache: Text | None = "auto"
-    profile_at: Count | None = None
+    compile_cache: Annotated[Text | None, Change.EACH_LAUNCH, Tag.MAY_DIFFER_BY_HOST] = "auto"
+    profile_at: Annotated[Count | None, Change.EACH_LAUNCH] = None
     profile_steps: Count = 3
     wandb_project: Text | None = None
 
@@ -230,8 +220,8 @@ class RunConfig(Section):
 class TrainConfig(Section):
     steps: Count | None = None
     tokens: Annotated[LargeCount, Field(gt=0)] | None = None
-    batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
-    seq_len: Tokens = 128
+    batch_size: Annotated[BatchSize | None, Change.IN_A_PHASE] = None
+    seq_len: Annotated[Tokens, Change.IN_A_PHASE] = 128
     grad_accum: Parts = 1
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     remat: Literal["none", "minimal", "full"] = "minimal"
@@ -266,12 +256,12 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Annotated[Literal["adamw", "muon"], Change.NEVER] = "adamw"
     learning_rate: NonNegative | None = None
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: CountOrZero | None = None
-    decay_share: Share = 0.2
-    final_ratio: Share = 0.1
+    decay_share: Fraction = 0.2
+    final_ratio: Fraction = 0.1
     b1: Decay = 0.9
     b2: Decay = 0.95
     eps: Positive = 1e-8
@@ -281,26 +271,26 @@ class OptimizerConfig(Section):
 
 
 class DataConfig(Section):
-    path: Texts | None = None
-    weights: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
-    eval_path: Texts | None = None
-    column: Texts = "text"
-    split: Text = "train"
-    eval_split: Text | None = None
+    path: Annotated[Texts | None, Change.IN_A_PHASE, Tag.CHOOSES_DATA, Tag.MAY_DIFFER_BY_HOST] = None
+    weights: Annotated[Mixture | None, Change.IN_A_PHASE, Tag.CHOOSES_DATA] = None
+    eval_path: Annotated[Texts | None, Tag.CHOOSES_DATA, Tag.MAY_DIFFER_BY_HOST] = None
+    column: Annotated[Texts, Change.IN_A_PHASE] = "text"
+    split: Annotated[Text, Tag.CHOOSES_DATA] = "train"
+    eval_split: Annotated[Text | None, Tag.CHOOSES_DATA] = None
     find_splits: bool = True
-    text_rows: Literal["file", "line"] = "file"
+    text_rows: Annotated[Literal["file", "line"], Change.IN_A_PHASE, Tag.CHANGES_TOKENS] = "file"
     delimiter: Text | None = None
-    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
-    use_masks: bool = True
-    mark_ids: bool = False
+    token_dtype: Annotated[TokenDtype | None, Change.IN_A_PHASE, Tag.CHANGES_TOKENS] = None
+    use_masks: Annotated[bool, Change.IN_A_PHASE, Tag.CHANGES_TOKENS] = True
+    mark_ids: Annotated[bool, Change.IN_A_PHASE, Tag.CHANGES_TOKENS] = False
     skip_bad_rows: bool = False
-    tokenizer: Text | None = None
-    plain_tokenizer: bool = False
-    start_token: Token | None = None
-    end_token: Token | None = None
-    epochs: Count | None = None
+    tokenizer: Annotated[Text | None, Change.NEVER, Tag.CHOOSES_TOKENIZER, Tag.MAY_DIFFER_BY_HOST] = None
+    plain_tokenizer: Annotated[bool, Tag.CHOOSES_TOKENIZER] = False
+    start_token: Annotated[Token | None, Tag.CHOOSES_TOKENIZER] = None
+    end_token: Annotated[Token | None, Tag.CHOOSES_TOKENIZER] = None
+    epochs: Annotated[Count | None, Tag.CHOOSES_DATA] = None
     count_limit: LargeCount = 4_000_000_000
-    cache_dir: Text | None = None
+    cache_dir: Annotated[Text | None, Tag.CHOOSES_DATA, Tag.MAY_DIFFER_BY_HOST] = None
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -336,19 +326,19 @@ class CheckpointConfig(Section):
 
 class Config(Section):
     run: RunConfig = Field(default_factory=RunConfig)
-    model: ModelConfig = Field(default_factory=ModelConfig)
+    model: Annotated[ModelConfig, Change.NEVER] = Field(default_factory=ModelConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    custom_mesh_and_rule: Text | None = None
-    mesh_axes: Annotated[Axes, Field(min_length=1, max_length=24)] = ()
-    logical_axis_rules: tuple[tuple[Text, Axes], ...] = ()
-    data_sharding: tuple[Axes] = ((),)
-    context_sharding: Text | None = None
-    parallelism: dict[str, Integer] = Field(default_factory=dict)
-    dcn_parallelism: dict[str, Count] = Field(default_factory=dict)
-    pipeline: PipelineConfig = Field(default_factory=PipelineConfig)
+    custom_mesh_and_rule: Annotated[Text | None, Change.EACH_LAUNCH, Tag.MAY_DIFFER_BY_HOST] = None
+    mesh_axes: Annotated[Axes, Field(min_length=1, max_length=24), Change.EACH_LAUNCH] = ()
+    logical_axis_rules: Annotated[tuple[tuple[Text, Axes], ...], Change.EACH_LAUNCH] = ()
+    data_sharding: Annotated[tuple[Axes], Change.EACH_LAUNCH] = ((),)
+    context_sharding: Annotated[Text | None, Change.EACH_LAUNCH] = None
+    parallelism: Annotated[dict[str, Integer], Change.EACH_LAUNCH] = Field(default_factory=dict)
+    dcn_parallelism: Annotated[dict[str, Count], Change.EACH_LAUNCH] = Field(default_factory=dict)
+    pipeline: Annotated[PipelineConfig, Change.EACH_LAUNCH] = Field(default_factory=PipelineConfig)
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:

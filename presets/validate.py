@@ -1,14 +1,14 @@
 """Checks merged settings against the schema, and words each fault for the user."""
 
 import difflib
-from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from llmtrain.presets.errors import UserError, suggest
-from llmtrain.presets.schema import Config, Section
+from llmtrain.presets.keys import schema_keys
+from llmtrain.presets.schema import Config
 
 FORMS = {
     "mesh_axes": "a list of 1 to 24 names, such as [data, fsdp]",
@@ -23,15 +23,6 @@ class SettingError(UserError):
         self.location = fault["loc"]
 
 
-def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its type, sections included."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, field.annotation
-        for option in (field.annotation, *get_args(field.annotation)):
-            if isinstance(option, type) and issubclass(option, Section):
-                yield from schema_keys(option, f"{prefix}{name}.")
-
-
 def validate(settings: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(settings)
@@ -40,7 +31,7 @@ def validate(settings: dict[str, Any]) -> Config:
 
 
 def _explain(fault: ErrorDetails) -> str:
-    types = dict(schema_keys())
+    types = {name: key.type for name, key in schema_keys().items()}
     key, value = ".".join(map(str, fault["loc"])), fault["input"]
     if fault["type"] in ("extra_forbidden", "invalid_key"):
         while isinstance(value, dict) and value:  # the typo may be in a section's name: show the whole key

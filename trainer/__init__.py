@@ -1,1 +1,21 @@
-"""From a config to a trained model: the plan, the step, the loop and the run folder."""
+"""Trains, evaluates, samples and exports language models. docs/python.md describes these functions."""
+
+from llmtrain.presets.errors import Diverged, StopTraining, UserError
+from llmtrain.trainer.api.evaluation import Evaluation, evaluate
+from llmtrain.trainer.api.exporting import Export, export
+from llmtrain.trainer.api.generation import Generation, generate
+from llmtrain.trainer.api.training import Training, train
+
+__all__ = [
+    "Diverged",
+    "Evaluation",
+    "Export",
+    "Generation",
+    "StopTraining",
+    "Training",
+    "UserError",
+    "evaluate",
+    "export",
+    "generate",
+    "train",
+]

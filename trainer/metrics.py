@@ -1,108 +1,75 @@
-"""Writes each step's metrics to metrics.jsonl, to TensorBoard files and, if asked, to Weights & Biases."""
+"""Each step's metrics, from the arrays that the devices return to plain numbers. Importing it loads no JAX."""
 
-import json
 import math
-import secrets
 import time
-from itertools import takewhile
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from llmtrain.presets.errors import UserError, naming
-from llmtrain.presets.schema import Config, ModelConfig
-from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.models.pattern import layer_kinds
+from llmtrain.presets.schema import ModelConfig
 
-Metrics = dict[str, Any]
+if TYPE_CHECKING:
+    from jax import Array
+
+Metrics = dict[str, Any]  # numbers, by the names in metrics.jsonl
+OnStep = Callable[[Metrics], object]
+
+# An objective may not report a metric of its own under one of these.
+RESERVED_NAMES = {
+    *("step", "loss", "grad_norm", "learning_rate", "skipped", "tokens", "scored_tokens", "tokens_seen"),
+    *("input_seconds", "step_seconds", "tokens_per_second", "mfu", "max_expert_load", "dead_experts", "eval_loss"),
+}
 
 
-def step_metrics(on_device: dict[str, Any], model: ModelConfig) -> Metrics:
-    """Waits for what a training step returned, and makes plain numbers of it."""
+class DeviceMetrics(NamedTuple):
+    scalars: dict[str, "Array"]
+    by_layer: dict[str, list["Array"]]  # an array of [layers] for each kind of layer with experts
+
+
+def router_health(loads: list["Array"]) -> dict[str, list["Array"]]:
+    """From arrays of [layers, experts], which count each expert's tokens."""
+    if not loads:
+        return {}
+    return {
+        "max_expert_load": [load.max(-1) / load.mean(-1) for load in loads],
+        "dead_experts": [(load == 0).sum(-1) for load in loads],
+    }
+
+
+def fetch_metrics(on_device: DeviceMetrics, model: ModelConfig) -> Metrics:
+    """Waits for the step."""
     import jax
 
-    arrays = jax.device_get(on_device)
-    by_layer = arrays.pop("by_layer", {})
-    metrics = {name: arrays[name].item() for name in ("step", "loss", *arrays)}
+    scalars, by_layer = jax.device_get(on_device)
+    metrics = {name: scalars[name].item() for name in ("step", "loss", *scalars)}  # these two lead each line
     if not metrics["scored_tokens"]:
         metrics["loss"] = math.nan  # a mean of nothing, which 0 would misreport
-    for name, values in by_layer.items():
-        numbered = enumerate(values.tolist(), model.first_layer("moe_layers"))
-        metrics |= {f"{name}/{layer}": round(value, 3) for layer, value in numbered}  # a line may hold hundreds
+    layers = [layer for kind in layer_kinds(model) if kind.moe for layer in kind.layers]
+    for name, arrays in by_layer.items():
+        values = [value for array in arrays for value in array.tolist()]
+        metrics[name] = max(values)
+        for layer, value in sorted(zip(layers, values, strict=True)):
+            metrics[f"{name}/{layer}"] = round(value, 3)  # a line may hold hundreds
     return metrics
 
 
-class MetricsLog:
-    """Opening it drops the steps after `resumed_step`, which are about to be trained again."""
+class Meter:
+    """Adds the tokens seen and the speed to each step's metrics."""
 
-    def __init__(self, folder: RunFolder, config: Config, resumed_step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
+    def __init__(self, model: ModelConfig, tokens_seen: int, peak_tokens_per_second: float | None) -> None:
+        self.model, self.tokens_seen, self.peak_tokens_per_second = model, tokens_seen, peak_tokens_per_second
+        self.start()
 
-        self.folder = folder
-        self.wandb = _start_wandb(folder, config) if config.run.wandb_project else None
-        self.file = folder.metrics.open("a+b")
-        self.file.seek(0)
-        self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, self.file))))
-        self.file.seek(0, 2)
-        folder.tensorboard.mkdir(exist_ok=True)
-        with naming(folder.tensorboard):
-            # SummaryWriter's thread dies on a full disk, and training would then wait for it forever.
-            self.tensorboard = EventsWriter(str(folder.tensorboard / "events"))
-        self._event(resumed_step + 1, file_version="brain.Event:2")
-        self._event(resumed_step + 1, session_log={"status": "START"})  # TensorBoard drops the steps from here on
+    def start(self) -> None:
+        self._last_finish = time.perf_counter()
 
-    def write(self, metrics: Metrics) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with naming(self.folder.metrics):
-            self.file.write(json.dumps(finite).encode() + b"\n")
-            self.file.flush()
-        known = {name: value for name, value in finite.items() if value is not None}
-        scalars = [{"tag": name, "simple_value": float(value)} for name, value in known.items() if name != "step"]
-        self._event(metrics["step"], summary={"value": scalars})
-        if self.wandb:
-            self.wandb.log(known)
-
-    def _event(self, step: int, **content: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        with naming(self.folder.tensorboard):
-            self.tensorboard.write_event(Event(wall_time=time.time(), step=step, **content))
-            self.tensorboard.flush()
-
-    def close(self) -> None:
-        with naming(self.folder.metrics):
-            self.file.close()
-        with naming(self.folder.tensorboard):
-            self.tensorboard.close()
-        if self.wandb:
-            self.wandb.finish()
-
-
-def _step_of(line: bytes) -> float:
-    """A line that was cut short comes after every step. A blank or edited one stays where it is."""
-    try:
-        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return 0
-
-
-def _start_wandb(folder: RunFolder, config: Config) -> Any:
-    try:
-        import wandb
-    except ImportError:
-        raise UserError("run.wandb_project needs llmtrain[wandb]. Install it, or set the key to null.") from None
-    if not (identity := folder.path / "wandb-id").exists():
-        identity.write_text(secrets.token_hex(8))
-    try:
-        run = wandb.init(
-            project=config.run.wandb_project,
-            name=folder.path.name,
-            id=identity.read_text(),
-            resume="allow",
-            dir=folder.local,
-            config=config.model_dump(mode="json"),
-            settings=wandb.Settings(console="off", silent=True),
-        )
-    except wandb.Error as error:
-        raise UserError(
-            f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
-        ) from None
-    run.define_metric("*", step_metric="step")  # its own step cannot go back, as a resumed run's does
-    return run
+    def measure(self, on_device: DeviceMetrics, input_seconds: float) -> Metrics:
+        metrics = fetch_metrics(on_device, self.model)
+        now = time.perf_counter()
+        seconds, self._last_finish = now - self._last_finish, now
+        self.tokens_seen += metrics["tokens"]
+        metrics |= {"tokens_seen": self.tokens_seen, "input_seconds": input_seconds, "step_seconds": seconds}
+        metrics["tokens_per_second"] = metrics["tokens"] / seconds
+        if self.peak_tokens_per_second:
+            metrics["mfu"] = metrics["tokens_per_second"] / self.peak_tokens_per_second
+        return metrics

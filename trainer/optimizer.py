@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from llmtrain.models.parallel.compute import Compute
+from llmtrain.models.weights import Weights
 from llmtrain.presets.schema import OptimizerConfig
-from llmtrain.trainer.muon import is_hidden_matrix, scale_by_muon
+from llmtrain.trainer.muon import scale_by_muon
 from llmtrain.trainer.store.rates import RateSchedule
 
 LONGEST_CLIMB = 2000  # steps
 
-Rates = Callable[[Any], Array]  # from a step, counted from 1, to its rate
+Rates = Callable[[Array | int], Array]  # from a step, counted from 1, to its rate
 
 
 def learning_rate(schedules: Sequence[RateSchedule], step: Array) -> Array:
@@ -49,7 +49,7 @@ def _rates_from(reached: Array, schedule: RateSchedule) -> Rates:
     plain, steps_left = _plain_rates(schedule), max(schedule.steps - schedule.after_step, 1)
     excess = reached - plain(schedule.after_step)
 
-    def rates(step: Any) -> Array:
+    def rates(step: Array | int) -> Array:
         steps_taken = step - schedule.after_step
         climbed = jnp.minimum(steps_taken / min(steps_left / 2, LONGEST_CLIMB), 1)
         faded = jnp.minimum(steps_taken / steps_left, 1)
@@ -67,14 +67,15 @@ def _clip(most: float) -> optax.GradientTransformation:
 
 
 def make_optimizer(
-    config: OptimizerConfig, params: dict[str, Any], compute: Compute, rate: Array | float
+    config: OptimizerConfig, weights: Weights, compute: Compute, rate: Array | float
 ) -> optax.GradientTransformation:
-    """`params` are the model's described weights."""
-    decayed = {name: "norm" not in param.logical for name, param in params.items()}
-    direction = "adam", optax.scale_by_adam(config.b1, config.b2, config.eps)
+    """`weights` are those that train."""
+    decayed = {name: weight.is_matrix for name, weight in weights.items()}
+    adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
+    direction = "adam", adam
     if config.name == "muon":
-        labels = {name: "matrices" if is_hidden_matrix(name, param) else "adam" for name, param in params.items()}
-        parts = {"matrices": scale_by_muon(config.momentum, params, compute), "adam": direction[1]}
+        labels = {name: "matrices" if weight.is_hidden_matrix else "adam" for name, weight in weights.items()}
+        parts = {"matrices": scale_by_muon(config.momentum, weights, compute), "adam": adam}
         direction = "muon", optax.partition(parts, labels)
     # The parts are named because checkpoints store their state under these names.
     return optax.named_chain(

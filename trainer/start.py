@@ -21,9 +21,9 @@ def find_start(trainer: Trainer, folder: RunFolder, hosts: Hosts) -> Start:
     plan, rows = trainer.plan, trainer.host_rows
     if handover := plan.past.handover:
         parent = handover.checkpoint
-        state = read_state(parent.folder, parent.step, trainer.stored_state, hosts).state
+        state = read_state(parent.folder, parent.step, trainer.stored_shapes, hosts).state
         return Start(trainer.from_stored(state), first_progress(plan, rows, hosts))
-    if restored := restore(folder, trainer.stored_state, hosts):
+    if restored := restore(folder, trainer.stored_shapes, hosts):
         progress = stored_progress(plan, restored.position, int(restored.state.step), rows)
         return Start(trainer.from_stored(restored.state), progress, restored.notes)
     return Start(trainer.new_state(hosts), first_progress(plan, rows, hosts))

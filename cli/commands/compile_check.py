@@ -5,6 +5,7 @@ import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -12,17 +13,20 @@ from rich import filesize
 from rich.console import Console
 
 from llmtrain.cli.commands.options import DryRun, Json, Overrides, Presets, print_config, show_plan
-from llmtrain.cli.output import DID_NOT_COMPILE, DOES_NOT_FIT, MEMORY_ADVICE, fail, make_console, say
+from llmtrain.cli.output import fail, make_console, say, warn
 from llmtrain.cli.views.compile_report import print_report, print_summary
-from llmtrain.cli.views.layouts import fitting_sizes, memory_advice
+from llmtrain.cli.views.layouts import memory_advice
 from llmtrain.cli.views.mesh import print_mesh
+from llmtrain.presets.failures import DID_NOT_COMPILE, DOES_NOT_FIT, MEMORY_ADVICE
 from llmtrain.presets.hardware import Topology, chips, find_topology, parse_topology
 from llmtrain.presets.layout import DeviceCountError, fewest_devices, resolve_layout
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.presets.schema import Config
-from llmtrain.trainer.aot.compile_check import CompileReport, attached_devices, check_compile
+from llmtrain.trainer.aot.compile_check import attached_devices, check_compile
+from llmtrain.trainer.aot.report import CompileReport
 from llmtrain.trainer.plan.settings import resolve_config
 from llmtrain.trainer.plan.without_data import plan_without_data
+from llmtrain.trainer.planner.choose import fitting_sizes
 
 EVERY_MESH_ON = Topology("cpu", 8)
 
@@ -54,7 +58,7 @@ def compile_check(
         devices, kind = attached_devices(fewest_devices(config))
         topology, attached = find_topology(kind, devices) or Topology(kind, devices), kind != "cpu"
     known = topology if topology.name in chips() else None
-    if chosen := fitting_sizes(console, config, presets, overrides, known):
+    if chosen := fitting_sizes(config, presets, overrides, known, partial(warn, console)):
         config = resolve_config(presets, overrides + chosen)
     if dry_run:
         plan = show_plan(console, presets, overrides + chosen, topology.devices, topology.hosts)
@@ -75,7 +79,8 @@ def compile_check(
     if not report.fits:
         advice = memory_advice(config, plan, known, report.peak_bytes_per_device) if known else MEMORY_ADVICE
         fail(f"The job does not fit: {_shortfall(report)}. {advice}", DOES_NOT_FIT)
-    say(console, "The job fits" + ", by that estimate" * ("peak_bytes_per_device" in report.estimates) + ".", "green")
+    is_estimate = "peak_bytes_per_device" in report.estimates
+    say(console, "The job fits, by that estimate." if is_estimate else "The job fits.", "green")
 
 
 def _shortfall(report: CompileReport) -> str:

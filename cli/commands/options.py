@@ -2,20 +2,20 @@
 
 import json
 import math
+from functools import partial
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from llmtrain.cli.output import plural, say
-from llmtrain.cli.views.data import print_data_briefly, print_row_plan, shown_indexing
-from llmtrain.cli.views.layouts import fitting_sizes
-from llmtrain.cli.views.mesh import print_mesh, print_mesh_briefly
-from llmtrain.data.index import Team
-from llmtrain.presets.hardware import MAX_DEVICES, find_topology
+from llmtrain.cli.output import plural, warn
+from llmtrain.cli.views.data import print_row_plan, shown_indexing
+from llmtrain.cli.views.mesh import print_mesh
+from llmtrain.presets.hardware import MAX_DEVICES
 from llmtrain.presets.layout import fewest_devices
-from llmtrain.trainer.plan.plan import Plan, Purpose, make_plan
+from llmtrain.trainer.plan.plan import Plan, make_plan
 from llmtrain.trainer.plan.settings import resolve_config
+from llmtrain.trainer.planner.choose import size_for_machine
 
 Presets = Annotated[
     list[str] | None,
@@ -33,6 +33,10 @@ Devices = Annotated[int | None, typer.Option(min=1, max=MAX_DEVICES, help="Simul
 PlannedHosts = Annotated[int, typer.Option(min=1, max=MAX_DEVICES, help="Plan for this many hosts.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and the resolved config, and stop.")]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Join a job by hand: host 0's address, and a free port there.")
+]
+HostId = Annotated[int | None, typer.Option(min=0, help="This host's number from 0, with --coordinator.")]
 
 
 def show_plan(
@@ -43,31 +47,16 @@ def show_plan(
     hosts: int = 1,
     files: int | None = None,
     imagined: bool = False,
-    purpose: Purpose = "inspect",
-    team: Team | None = None,
 ) -> Plan:
     """Plans for a number of `devices` without starting them, for the least `imagined` cluster, or for this machine."""
-    config = resolve_config(presets or (), overrides or ())
-    fewest, kind = fewest_devices(config), "device"
-    if not devices and imagined:
-        devices = math.lcm(hosts, fewest)
-    elif not devices:
-        from llmtrain.trainer.runtime.devices import local_devices
-
-        devices, kind = local_devices(math.lcm(hosts, fewest))
-        if kind == "cpu" and devices > hosts:
-            say(console, f"This machine has no accelerator: simulating {devices} devices on its CPU.", "yellow")
-        if chosen := fitting_sizes(console, config, presets or (), overrides or (), find_topology(kind, devices)):
-            config = resolve_config(presets or (), [*(overrides or ()), *chosen])
-        kind += " device"
-    with shown_indexing(console, team) as indexing:
-        plan = make_plan(config, devices, hosts, purpose, indexing)
-    if purpose == "train":
-        print_mesh_briefly(console, plan, plural(devices, kind))
-        print_data_briefly(console, plan)
-    else:
-        print_mesh(console, plan, plural(devices, kind))
-        print_row_plan(console, plan, files)
+    presets, overrides = presets or [], overrides or []
+    if imagined and not devices:
+        devices = math.lcm(hosts, fewest_devices(resolve_config(presets, overrides)))
+    sized = size_for_machine(presets, overrides, devices, hosts, partial(warn, console))
+    with shown_indexing(console) as indexing:
+        plan = make_plan(sized.config, sized.devices, hosts, "inspect", indexing)
+    print_mesh(console, plan, plural(sized.devices, f"{sized.device_kind} device" if sized.device_kind else "device"))
+    print_row_plan(console, plan, files)
     return plan
 
 

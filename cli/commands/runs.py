@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from llmtrain.cli.commands.options import Json
-from llmtrain.cli.output import explain, make_console, say
+from llmtrain.cli.output import make_console, say
 from llmtrain.cli.views.runs import MARKS, print_comparison, print_listing, print_run, reference
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.failures import explain
 from llmtrain.trainer.store.history import Curve
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import RunReference, find_run

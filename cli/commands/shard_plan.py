@@ -1,7 +1,7 @@
 """llmtrain shard-plan"""
 
 import json
-from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -18,16 +18,18 @@ from llmtrain.cli.commands.options import (
     print_config,
     show_plan,
 )
-from llmtrain.cli.output import DOES_NOT_FIT, fail, make_console
+from llmtrain.cli.output import fail, make_console, warn
 from llmtrain.cli.views.data import data_report, host_reads
-from llmtrain.cli.views.layouts import fitting_sizes, given_keys, nothing_fits, suggest_layouts
-from llmtrain.cli.views.mesh import report_tensors
+from llmtrain.cli.views.layouts import nothing_fits, suggest_layouts
+from llmtrain.cli.views.mesh import pipeline_report, report_tensors
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.failures import DOES_NOT_FIT
 from llmtrain.presets.hardware import Topology, parse_topology
 from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.plan.settings import resolve_config
 from llmtrain.trainer.plan.sharding_check import check_sharding
 from llmtrain.trainer.plan.tensors import describe_activations, describe_weights
+from llmtrain.trainer.planner.choose import fitting_sizes, given_keys
 
 Files = Annotated[
     int | None, typer.Option(min=1, max=1_000_000, help="Plan for this many files of equal size, without data.")
@@ -64,7 +66,8 @@ def shard_plan(
             return print(json.dumps(report)) if as_json else None
         overrides += report["suggestions"][0]["overrides"]
     elif accelerators:
-        overrides += fitting_sizes(console, resolve_config(presets, overrides), presets, overrides, accelerators)
+        config = resolve_config(presets, overrides)
+        overrides += fitting_sizes(config, presets, overrides, accelerators, partial(warn, console))
     imagined = not devices and bool(files or hosts > 1)
     plan = show_plan(console, presets, overrides, devices, hosts, files, imagined)
     if dry_run:
@@ -73,7 +76,7 @@ def shard_plan(
     if as_json:
         report |= {"mesh": dict(plan.layout.mesh), "hosts": host_reads(plan, files), "data": data_report(plan)}
     if schedule := plan.schedule:
-        report["pipeline"] = {**asdict(schedule), "slots": schedule.slots(), "idle_share": schedule.idle_share}
+        report["pipeline"] = pipeline_report(schedule)
     if tensors or not (files or imagined):  # a question about rows alone need not wait for JAX to load
         report |= _check_tensors(console, plan, show=tensors)
     if as_json:
@@ -95,8 +98,8 @@ def _suggest(
 
 def _check_tensors(console: Console, plan: Plan, show: bool) -> dict[str, Any]:
     from llmtrain.models.decoder import Decoder
-    from llmtrain.models.weights import named_variables
+    from llmtrain.models.weights import weights_of
 
-    variables = named_variables(Decoder(plan.config.model))
-    check_sharding(plan, variables)
-    return report_tensors(console, plan, describe_weights(plan, variables), describe_activations(plan)) if show else {}
+    weights = weights_of(Decoder(plan.config.model))
+    check_sharding(plan, weights)
+    return report_tensors(console, plan, describe_weights(plan, weights), describe_activations(plan)) if show else {}

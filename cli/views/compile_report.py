@@ -6,7 +6,7 @@ from rich.console import Console
 from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.cli.views.job import model_line
 from llmtrain.presets.schema import Config
-from llmtrain.trainer.aot.compile_check import CompileReport
+from llmtrain.trainer.aot.report import CompileReport
 
 FIGURES = {"peak_bytes_per_device": "Peak memory", "collectives": "Collectives' bytes", "flops_per_step": "FLOPs"}
 

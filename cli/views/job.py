@@ -7,7 +7,6 @@ from rich.console import Console
 from llmtrain.cli.output import plural
 from llmtrain.cli.views.fitting import say_prose
 from llmtrain.presets.schema import ModelConfig
-from llmtrain.trainer.plan.flops import active_parameters, all_parameters
 
 if TYPE_CHECKING:
     from llmtrain.trainer.step import Trainer
@@ -19,11 +18,11 @@ def model_line(model: ModelConfig, total: int | None, active: int | None) -> str
 
 
 def print_job(console: Console, trainer: "Trainer") -> None:
+    from llmtrain.trainer.plan.flops import active_parameters, all_parameters  # they load JAX
+
     model, train, optimizer = trainer.config.model, trainer.config.train, trainer.config.optimizer
     start = f", from {model.init_from}" if model.init_from else ""
-    say_prose(
-        console, model_line(model, all_parameters(trainer.params), active_parameters(model, trainer.params)) + start
-    )
+    say_prose(console, model_line(model, all_parameters(trainer.weights), active_parameters(trainer.weights)) + start)
     say_prose(
         console,
         f"Training: {plural(train.total_steps, 'step')} of {train.rows:,} x {train.seq_len:,} tokens in {train.dtype}; "

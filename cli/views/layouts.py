@@ -1,33 +1,22 @@
-"""Shows the planner's choices: as a ranking, as advice, and in place of a preset's sizes that are too small."""
+"""Shows the planner's choices: as a ranking, and as advice for a job that does not fit."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import filesize
 from rich.console import Console
 
-from llmtrain.cli.output import MEMORY_ADVICE, make_table, printable, say
+from llmtrain.cli.output import make_table, printable, say
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.failures import MEMORY_ADVICE
 from llmtrain.presets.hardware import Topology
-from llmtrain.presets.preset_file import load_preset, shipped_presets
-from llmtrain.presets.resolve import flatten, parse_override
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.plan.plan import Plan
-from llmtrain.trainer.plan.without_data import plan_without_data
-from llmtrain.trainer.store.record import read_record
-from llmtrain.trainer.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from llmtrain.trainer.planner.search import Candidate, Planner
 
 SHOWN = 8
-
-
-def given_keys(presets: Sequence[str], overrides: Sequence[str]) -> set[str]:
-    """The keys that the user wrote, on the command line or in a file, as against those of shipped presets."""
-    keys = {key for name in presets if name not in shipped_presets() for key, _ in flatten(load_preset(name))}
-    return keys | {key for override in overrides for key, _ in flatten(parse_override(override))}
 
 
 def suggest_layouts(console: Console, config: Config, pinned: set[str], topology: Topology) -> list[dict[str, Any]]:
@@ -107,48 +96,3 @@ def memory_advice(config: Config, plan: Plan, topology: Topology, peak_bytes: in
             estimate = filesize.decimal(best.peak_bytes)
             return f"These settings should, at about {estimate}: {' '.join(planner.overrides(best))}"
     return nothing_fits(best.peak_bytes, topology)
-
-
-def fitting_sizes(
-    console: Console, config: Config, presets: Sequence[str], overrides: Sequence[str], topology: Topology | None
-) -> list[str]:
-    """A shipped mesh preset's sizes suit its small model. Where they cannot hold the job, these overrides do."""
-    if not topology or not config.parallelism:
-        return []
-    pinned = given_keys(presets, overrides)
-    if any(key.partition(".")[0] == "parallelism" for key in pinned):
-        return []
-    if kept := _sizes_of_the_run(config, pinned, topology.devices):
-        say(console, f"No sizes were given, so the run keeps its own: {' '.join(kept)}", "yellow")
-        return kept
-
-    from llmtrain.trainer.planner.search import Planner
-
-    plan, planner = plan_without_data(config, topology.devices), Planner(config, topology, pinned)
-    if planner.fits(planner.estimate(plan)) or not planner.fits(best := planner.rank(1)[0]):
-        return []
-    chosen = planner.overrides(best)
-    say(
-        console,
-        f"The preset's sizes are too small for this job, and none were given. On {topology}, train and compile-check "
-        f"both take the planner's first choice: {' '.join(chosen)}",
-        "yellow",
-    )
-    return chosen
-
-
-def _sizes_of_the_run(config: Config, pinned: set[str], devices: int) -> list[str]:
-    """A resumed run inherits the planner's train.remat and train.grad_accum, so asking again may give another mesh."""
-    if not config.run.dir or not (record := read_record(folder := RunFolder(config.run.dir))):
-        return []
-    stored = record.config
-    sizes, slices = stored["parallelism"], config.dcn_parallelism or stored["dcn_parallelism"]
-    fills = math.prod([*sizes.values(), *slices.values()]) == devices  # never with the -1 of a preset's own sizes
-    if not (fills and tuple(stored["mesh_axes"]) == config.mesh_axes and folder.has_trained()):
-        return []
-    sections = {
-        "parallelism": dict.fromkeys(config.parallelism, 1) | sizes,
-        "dcn_parallelism": slices,
-        "pipeline": stored["pipeline"],
-    }
-    return [f"{key}={value}" for key, value in flatten(sections) if isinstance(value, int) and key not in pinned]

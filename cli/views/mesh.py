@@ -1,6 +1,5 @@
 """Shows the mesh, the pipeline, and what the rules do to each tensor."""
 
-import math
 from typing import Any
 
 from rich import filesize
@@ -10,9 +9,10 @@ from llmtrain.cli.output import make_table, plural, printable, say
 from llmtrain.cli.views.fitting import say_prose
 from llmtrain.models.parallel.schedule import EMPTY, Schedule
 from llmtrain.models.parallel.sharding import Tensor
+from llmtrain.models.pattern import layer_kinds, pipelined_stack
 from llmtrain.presets.rules import KNOWN_NAMES
 from llmtrain.trainer.plan.plan import Plan
-from llmtrain.trainer.plan.tensors import shard_shape, unused_rules
+from llmtrain.trainer.plan.tensors import shard_bytes, shard_shape, unused_rules
 
 REPEATED_WORK = "nothing: its devices repeat each other's work"
 
@@ -67,21 +67,34 @@ def _print_absent_axes(console: Console, plan: Plan) -> None:
 
 
 def _pipeline_title(schedule: Schedule) -> str:
-    microbatches = f"{schedule.microbatches} microbatch{'es' * (schedule.microbatches > 1)}"
-    return f"Pipeline: {microbatches}, {plural(schedule.repeats, 'repeat')}, {schedule.idle_share:.0%} idle"
+    microbatches = "1 microbatch" if schedule.microbatches == 1 else f"{schedule.microbatches} microbatches"
+    return f"Pipeline: {microbatches}, {plural(schedule.repeats, 'repeat')}, {schedule.idle_fraction:.0%} idle"
 
 
 def _print_pipeline(console: Console, plan: Plan, schedule: Schedule) -> None:
     model = plan.config.model
-    first = model.first_layer(schedule.stack)
+    stack = pipelined_stack(model)
     table = make_table(_pipeline_title(schedule), "stage", "layers")
     for stage, slots in enumerate(schedule.slots()):
-        layers = [str(first + layer) for layer in slots if layer != EMPTY]
+        layers = [str(layer) for block in slots if block != EMPTY for layer in stack.layers_of(block)]
         empty = [plural(slots.count(EMPTY), "empty slot")] if EMPTY in slots else []
         table.add_row(str(stage), ", ".join(layers + empty))
-    if others := [str(layer) for layer in range(model.layers) if not 0 <= layer - first < schedule.layers]:
-        table.add_row("all", f"{', '.join(others)}, with the batch divided among the stages")
+    others = sorted(layer for kind in layer_kinds(model) if kind not in stack.pattern for layer in kind.layers)
+    if others:
+        table.add_row("all", f"{', '.join(map(str, others))}, with the batch divided among the stages")
     console.print(table)
+
+
+def pipeline_report(schedule: Schedule) -> dict[str, Any]:
+    return {
+        "stack": schedule.stack,
+        "layers": schedule.blocks,
+        "stages": schedule.stages,
+        "microbatches": schedule.microbatches,
+        "repeats": schedule.repeats,
+        "slots": schedule.slots(),
+        "idle_share": schedule.idle_fraction,
+    }
 
 
 def _dimension(name: str | None, axes: tuple[str, ...]) -> str:
@@ -91,15 +104,12 @@ def _dimension(name: str | None, axes: tuple[str, ...]) -> str:
 def report_tensors(console: Console, plan: Plan, weights: list[Tensor], activations: list[Tensor]) -> dict[str, Any]:
     """Prints the tables, and returns the same as JSON fields."""
     report: dict[str, Any] = {"tensors": [], "activations": []}
-    for field, title, tensors, itemsize in (
-        ("tensors", "Weights", weights, 4),
-        ("activations", "Activations", activations, plan.config.train.itemsize),
-    ):
+    for field, title, tensors in (("tensors", "Weights", weights), ("activations", "Activations", activations)):
         table = make_table(title, "name", "shape", "logical/mesh axes", "shard", "on a device")
         for tensor in tensors:
-            shard = shard_shape(tensor, plan.layout)
-            size = math.prod(shard) * (4 if tensor.name == "logits" else itemsize)
-            report[field].append({**tensor._asdict(), "shard_shape": shard, "bytes_per_device": size})
+            shard, size = shard_shape(tensor, plan.layout), shard_bytes(tensor, plan.layout)
+            described = {"name": tensor.name, "shape": tensor.shape, "logical": tensor.logical, "spec": tensor.spec}
+            report[field].append(described | {"shard_shape": shard, "bytes_per_device": size})
             axes = printable(" ".join(map(_dimension, tensor.logical, tensor.spec)))
             table.add_row(
                 tensor.name, "x".join(map(str, tensor.shape)), axes, "x".join(map(str, shard)), filesize.decimal(size)

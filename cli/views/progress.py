@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
@@ -16,7 +16,7 @@ from llmtrain.cli.output import say
 from llmtrain.cli.views.curves import MAX_WIDTH, chart
 from llmtrain.cli.views.fitting import GAP, fit_fields, reading_width, say_fields, short_duration
 from llmtrain.cli.views.status import Status
-from llmtrain.trainer.metrics import Metrics
+from llmtrain.trainer.metrics import Metrics, OnStep
 from llmtrain.trainer.store.history import Curve, read_history
 
 SECONDS_BETWEEN_LINES = 2.0
@@ -25,26 +25,30 @@ ROWS_AROUND_CURVE = 6  # its title and axis, the bar, and the cursor's line
 ALARM = "bold red"
 
 
-def show_training(
-    console: Console, steps: Iterator[Metrics], done: int, total: int, earlier: Path | None = None
-) -> None:
+def training_display(
+    console: Console, done: int, total: int, earlier: Path | None = None
+) -> AbstractContextManager[OnStep]:
     """`earlier` is the metrics.jsonl of the `done` steps, whose losses the live curve then begins with."""
     if console.is_terminal and not console.is_dumb_terminal and not console.quiet:
-        _show_live(console, steps, done, total, read_history(earlier).loss if earlier else Curve())
-    else:
-        deque(with_lines(console, steps, total), maxlen=0)
+        return _live_panel(console, done, total, read_history(earlier).loss if earlier else Curve())
+    return step_lines(console, total)
 
 
-def with_lines(console: Console, steps: Iterator[Metrics], total: int) -> Iterator[Metrics]:
-    """Passes the steps on, and prints a line for one of them now and then."""
+@contextmanager
+def step_lines(console: Console, total: int) -> Iterator[OnStep]:
+    """Prints a line for a step now and then."""
     status, due, is_shown = Status(total), 0.0, True
+
+    def show(metrics: Metrics) -> None:
+        nonlocal due, is_shown
+        status.update(metrics)
+        is_shown = status.has_news or time.monotonic() >= due
+        if is_shown:
+            _print_step(console, status)
+            due = time.monotonic() + SECONDS_BETWEEN_LINES
+
     try:
-        for metrics in steps:
-            status.update(metrics)
-            if is_shown := status.has_news or time.monotonic() >= due:
-                _print_step(console, status)
-                due = time.monotonic() + SECONDS_BETWEEN_LINES
-            yield metrics
+        yield show
     finally:  # after an error too, the log tells how far the run came
         if not is_shown:
             _print_step(console, status)
@@ -63,7 +67,8 @@ def _print_step(console: Console, status: Status) -> None:
     say_fields(console, status.alarms(), ALARM, indent=GAP)
 
 
-def _show_live(console: Console, steps: Iterator[Metrics], done: int, total: int, curve: Curve) -> None:
+@contextmanager
+def _live_panel(console: Console, done: int, total: int, curve: Curve) -> Iterator[OnStep]:
     status, began = Status(total), time.monotonic()
     changing = threading.Lock()  # the panel is drawn by a thread of its own
 
@@ -71,15 +76,17 @@ def _show_live(console: Console, steps: Iterator[Metrics], done: int, total: int
         with changing:
             return _panel(console, status, curve, done, time.monotonic() - began)
 
+    def show(metrics: Metrics) -> None:
+        with changing:
+            status.update(metrics)
+            curve.add(metrics["step"], metrics["loss"])
+        if status.has_news:
+            validation = status.validation() if status.has_validated else []
+            alarms = status.alarms()
+            say_fields(console, [*status.step_and_loss(), *validation, *alarms], ALARM if alarms else "")
+
     with Live(console=console, refresh_per_second=2, get_renderable=draw):
-        for metrics in steps:
-            with changing:
-                status.update(metrics)
-                curve.add(metrics["step"], metrics["loss"])
-            if status.has_news:
-                validation = status.validation() if status.has_validated else []
-                alarms = status.alarms()
-                say_fields(console, [*status.step_and_loss(), *validation, *alarms], ALARM if alarms else "")
+        yield show
 
 
 def _panel(console: Console, status: Status, curve: Curve, done: int, elapsed: float) -> RenderableType:

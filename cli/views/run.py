@@ -9,11 +9,11 @@ from llmtrain.cli.views.data import trained_line
 from llmtrain.cli.views.fitting import say_prose
 
 if TYPE_CHECKING:
-    from llmtrain.trainer.loop import Run
+    from llmtrain.trainer.run import Run
 
 
 def print_start(console: Console, run: "Run") -> None:
-    plan = run.trainer.plan
+    plan = run.plan
     if handover := plan.past.handover:
         say(console, f"Run folder: {run.folder.path}, a new phase from {handover.checkpoint}")
         for source, old in zip(plan.corpus.sources if plan.corpus else (), handover.sources, strict=True):
@@ -28,14 +28,13 @@ def print_start(console: Console, run: "Run") -> None:
 
 
 def print_end(console: Console, run: "Run", resume: str) -> None:
-    corpus = run.trainer.plan.corpus
+    corpus = run.plan.corpus
     if run.changes and run.step == run.first_step:
         say(console, "\n  ".join(["No step was trained, so these changes are not kept:", *run.changes]), "yellow")
     if skipped := run.divergence.skipped:
         say(console, f"Steps that were skipped, as their loss or gradient was not finite: {skipped:,}.", "yellow")
-    has_saved = run.step > run.first_step or (run.step and not run.trainer.plan.past.handover)
-    saved = f"Checkpoint: {run.folder.checkpoints / str(run.step)}" if has_saved else "There is no checkpoint."
-    epochs = run.config.data.epochs if run.data_ended else None
+    saved = f"Checkpoint: {run.folder.checkpoints / str(run.step)}" if run.has_checkpoint else "There is no checkpoint."
+    epochs = run.plan.config.data.epochs if run.feed.data_ended else None
     trained = f" {trained_line(corpus, run.trained_tokens, epochs)}" if corpus else ""
     if run.is_finished:
         reason = f", where data.epochs={epochs} ends" if epochs else ""

@@ -8,12 +8,12 @@ from typing import Any
 from llmtrain.models.huggingface.families import COMMON, FAMILIES, LABELS, ROPE_FIELDS, Family, family_of
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import ModelFiles
+from llmtrain.presets.keys import is_under, keys_with
+from llmtrain.presets.marks import Tag
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.schema import ModelConfig, MoeConfig
 from llmtrain.presets.validate import validate
 
-# These settings leave the function that the weights compute as it is.
-NEUTRAL_KEYS = ("name", "init_from", "init_std", "max_length", "moe.bias_rate", "moe.balance_weight")
 FP8_FIELDS = {"quant_method", "weight_block_size", "fmt", "activation_scheme", "scale_fmt", "dequantize"}
 FP8_FIELDS |= {"modules_to_not_convert", "modules_to_convert", "expert_dtype"}  # each tensor states its own type
 
@@ -79,13 +79,15 @@ def to_fields(model: ModelConfig) -> Fields:
 
 
 def differences(model: ModelConfig, other: ModelConfig, but: Sequence[str] = ()) -> list[str]:
-    """The settings of `model` with which it computes another function, apart from the keys and sections in `but`."""
+    """The settings of `model` with which it computes another function, apart from the dotted keys in `but`."""
 
     def computation(model: ModelConfig) -> Fields:
-        unused = ["mlp_width"] * ("dense_layers" not in model.stacks)
-        unused += ["rope.yarn.mscale_all_dim"] * (not model.mla)  # it cancels out when the whole head turns
-        left_out = {*NEUTRAL_KEYS, *unused, *but}
-        return {key: x for key, x in _settings(model).items() if left_out.isdisjoint((key, key.split(".")[0]))}
+        left_out = {key.removeprefix("model.") for key in (*keys_with(Tag.NOT_IN_FORWARD_PASS), *but)}
+        if not model.dense_layers:
+            left_out.add("mlp_width")
+        if not model.mla:
+            left_out.add("rope.yarn.mscale_all_dim")  # it cancels out when the whole head is rotated
+        return {key: value for key, value in _settings(model).items() if not is_under(key, left_out)}
 
     ours, theirs = computation(model), computation(other)
     lines = []

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmtrain.models.huggingface.families import MIXTRAL, family_of
+from llmtrain.models.weights import Role, Weight
 from llmtrain.presets.schema import ModelConfig
 
 OUTER = {"embedding": "model.embed_tokens.weight", "final_norm.scale": "model.norm.weight", "output": "lm_head.weight"}
@@ -34,43 +35,49 @@ IN_A_LAYER = {
 WHOLE = slice(None)
 
 
-class Piece(NamedTuple):
-    """A Hugging Face tensor. It is `weight[place]`, transposed, with our output i in its row `rows[i]`."""
+class TensorPlace(NamedTuple):
+    """Where a Hugging Face tensor lies in one of our weights."""
 
     name: str
-    place: tuple[int | slice, ...]
+    index: tuple[int | slice, ...]  # into our weight
     transposed: bool
-    rows: np.ndarray | None = None  # None for the same order
+    rows: np.ndarray | None = None  # for each of our outputs, the tensor's row. None for the same order.
 
 
-def stacked_dimensions(weight: str, shape: tuple[int, ...]) -> int:
-    """How many dimensions count layers and experts. No Hugging Face tensor spans those."""
-    return 0 if weight in OUTER else 2 if len(shape) > 3 else 1
+def tensor_places(
+    model: ModelConfig, name: str, weight: Weight, interleaved_rope: bool = True, part: tuple[range, ...] | None = None
+) -> Iterator[TensorPlace]:
+    """The tensors that make up a weight.
 
-
-def pieces(
-    model: ModelConfig, weight: str, shape: tuple[int, ...], interleaved: bool = True, start: tuple[int, ...] = ()
-) -> Iterator[Piece]:
-    """`shape` may be that of a block of the weight, with `start` for its first layer and expert."""
-    if weight in OUTER:
-        yield Piece(OUTER[weight], (WHOLE,) * len(shape), transposed=weight == "output")
+    `part` has a range for each of the weight's stacked dimensions. With it, only those layers and experts are listed,
+    and the indices count from the part's start.
+    """
+    if not weight.layer:
+        yield TensorPlace(OUTER[name], (WHOLE,) * len(weight.shape), transposed=weight.role is Role.OUTPUT)
         return
-    stack, _, part = weight.partition(".")
-    first_layer, first_expert, *_ = (*start, 0, 0)
-    first_layer += model.first_layer(stack)
-    mixtral = family_of(model) is MIXTRAL
-    gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
-    words = {"moe": "block_sparse_moe" if mixtral else "mlp", "query_norm": "q_a_layernorm" if model.mla else "q_norm"}
-    rows = _rotary_rows(model, part, shape[-1]) if interleaved else None
-    experts, halves = shape[1] if len(shape) > 3 else 1, 2 if len(shape) == 5 else 1
-    for layer, expert, half in product(range(shape[0]), range(experts), range(halves)):
-        name = IN_A_LAYER[part].format(expert=first_expert + expert, gate_or_up=(gate, up)[half], down=down, **words)
-        index = {2: (WHOLE,), 3: (WHOLE, WHOLE), 4: (expert, WHOLE, WHOLE), 5: (expert, WHOLE, half, WHOLE)}[len(shape)]
-        yield Piece(f"model.layers.{first_layer + layer}.{name}", (layer, *index), transposed=True, rows=rows)
+    name = name.removeprefix(f"{weight.layer.name}.")
+    is_mixtral = family_of(model) is MIXTRAL
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    words = {
+        "moe": "block_sparse_moe" if is_mixtral else "mlp",
+        "query_norm": "q_a_layernorm" if model.mla else "q_norm",
+        "down": down,
+    }
+    rows = _rotary_rows(model, name, weight.shape[-1]) if interleaved_rope else None
+    part = part or tuple(range(size) for size in weight.shape[: weight.stacked_dimensions])
+    for layer_index, layer in enumerate(part[0]):
+        template = f"model.layers.{weight.layer.layers[layer]}.{IN_A_LAYER[name]}"
+        if weight.role is not Role.EXPERTS:
+            yield TensorPlace(template.format(**words), (layer_index, *(WHOLE for _ in weight.shape[1:])), True, rows)
+            continue
+        for (expert_index, expert), half in product(enumerate(part[1]), range(weight.fused)):
+            matrix = (WHOLE, half, WHOLE) if weight.fused > 1 else (WHOLE, WHOLE)
+            tensor = template.format(expert=expert, gate_or_up=(gate, up)[half], **words)
+            yield TensorPlace(tensor, (layer_index, expert_index, *matrix), transposed=True)
 
 
 def _rotary_rows(model: ModelConfig, part: str, outputs: int) -> np.ndarray | None:
-    """DeepSeek's RoPE turns neighbours together, where ours pairs the two halves."""
+    """DeepSeek's RoPE pairs neighbours, where ours pairs the two halves."""
     if not model.mla or part not in ("attention.query_up.weight", "attention.kv_down.weight"):
         return None
     rows = np.arange(outputs).reshape(model.heads if "query" in part else 1, -1)

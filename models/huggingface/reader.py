@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array
 
 from llmtrain.models.huggingface.config import fp8_blocks
-from llmtrain.models.huggingface.names import OUTER, Piece, pieces
+from llmtrain.models.huggingface.names import OUTER, TensorPlace, tensor_places
+from llmtrain.models.weights import Weights
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import ModelFiles
 from llmtrain.presets.schema import ModelConfig
@@ -32,52 +34,64 @@ class Stored(NamedTuple):
 
 
 class Reader:
-    def __init__(self, source: str, model: ModelConfig, variables: dict[str, Any]) -> None:
-        """Checks that the files hold the `variables` and nothing else. A file is downloaded when first needed."""
+    def __init__(self, source: str, model: ModelConfig, weights: Weights) -> None:
+        """Checks that the files hold the `weights` and nothing else. A file is downloaded when first needed."""
         self.files, self.model = ModelFiles(source), model
         fields = self.files.read_json("config.json")
         self.blocks = fp8_blocks(fields)
         interleaved = bool(fields.get("rope_interleave", True))
-        self.pieces = {name: list(pieces(model, name, each.shape, interleaved)) for name, each in variables.items()}
+        self.places = {name: list(tensor_places(model, name, each, interleaved)) for name, each in weights.items()}
         self._headers: dict[str, dict[str, Stored]] = {}
         self.file_of = self._list_tensors()
         predicting = fields.get("num_nextn_predict_layers", fields.get("num_mtp_layers", 1))
         self._check_names(predicting if model.mla and isinstance(predicting, int) else 0)
 
-    def read(self, wanted: dict[str, Any]) -> dict[str, Array]:
+    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
         """`wanted` gives each weight's shape, type and sharding."""
         with ThreadPoolExecutor() as pool:
             return {name: self._read_weight(name, like, pool) for name, like in wanted.items()}
 
     def _read_weight(self, name: str, like: jax.ShapeDtypeStruct, pool: ThreadPoolExecutor) -> Array:
-        holders = defaultdict(list)
+        holders = defaultdict(list)  # from a region of the weight, as a range for each dimension, to its devices
         for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
             holders[tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))].append(device)
         shards = []
         for region, devices in holders.items():
             shard = np.empty([len(span) for span in region], like.dtype)
-            held = [piece for piece in self.pieces[name] if _overlaps(piece, region)]
-            for piece in held:
-                self._check_shape(piece, like.shape)
-            for job in [pool.submit(self._copy, piece, region, shard) for piece in held]:
+            held = [place for place in self.places[name] if _overlaps(place, region)]
+            for place in held:
+                self._check_shape(place, like.shape)
+            for job in [pool.submit(self._copy, place, region, shard) for place in held]:
                 job.result()
             shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
-    def _copy(self, piece: Piece, region: tuple[range, ...], shard: np.ndarray) -> None:
-        pairs = list(zip(piece.place, region, strict=True))
-        target = shard[tuple(at if isinstance(at, slice) else at - span.start for at, span in pairs)]
-        spans = [span for at, span in pairs if isinstance(at, slice)]
-        target, (span, *others) = (target.T, spans[::-1]) if piece.transposed else (target, spans)
-        tensor = self._map(piece.name)
-        tensor = tensor[:, others[0].start : others[0].stop] if others else tensor
-        scales = self._map(piece.name + SCALES) if tensor.itemsize == 1 else None
-        rows = np.array(span) if piece.rows is None else piece.rows[span.start : span.stop]
+    def _copy(self, place: TensorPlace, region: tuple[range, ...], shard: np.ndarray) -> None:
+        """Copies the part of a tensor that lies in `region` into the `shard`, which holds just that region."""
+        index: list[int | slice] = []
+        spans = []
+        for position, span in zip(place.index, region, strict=True):
+            if isinstance(position, slice):  # a dimension of the tensor
+                index.append(position)
+                spans.append(span)
+            else:  # a layer or an expert
+                index.append(position - span.start)
+        target = shard[tuple(index)]
+        if place.transposed:
+            target, spans = target.T, spans[::-1]
+        row_span, columns = spans[0], spans[1] if len(spans) > 1 else None
+
+        tensor = self._map(place.name)
+        if columns is not None:
+            tensor = tensor[:, columns.start : columns.stop]
+        scales = self._map(place.name + SCALES) if tensor.itemsize == 1 else None  # for FP8
+        rows = np.array(row_span) if place.rows is None else place.rows[row_span.start : row_span.stop]
         for first in range(0, len(rows), BAND):
             band = rows[first : first + BAND]
             values = tensor[band].astype(np.float32, copy=False)
             if scales is not None and self.blocks:
-                values *= scales[band // self.blocks[0]][:, np.array(others[0]) // self.blocks[1]]
+                block_rows, block_columns = self.blocks
+                values *= scales[band // block_rows][:, np.array(columns) // block_columns]
             target[first : first + BAND] = values
 
     def _map(self, name: str) -> np.ndarray:
@@ -116,7 +130,7 @@ class Reader:
         return dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE) if shards is None else shards
 
     def _check_names(self, prediction_layers: int) -> None:
-        needed = {piece.name for each in self.pieces.values() for piece in each}
+        needed = {place.name for each in self.places.values() for place in each}
         for name in sorted(needed - self.file_of.keys()):
             self._stored(name)
         skipped = range(self.model.layers, self.model.layers + prediction_layers)
@@ -131,14 +145,14 @@ class Reader:
             if 0 not in self._stored(name).shape:
                 raise UserError(f"{self.files.name} has the tensor {name}, for which its config.json leaves no place.")
 
-    def _check_shape(self, piece: Piece, shape: tuple[int, ...]) -> None:
-        sizes = tuple(size for at, size in zip(piece.place, shape, strict=True) if isinstance(at, slice))
-        expected = {piece.name: sizes[::-1] if piece.transposed else sizes}
-        if self._stored(piece.name).dtype == "F8_E4M3":
+    def _check_shape(self, place: TensorPlace, shape: tuple[int, ...]) -> None:
+        sizes = tuple(size for at, size in zip(place.index, shape, strict=True) if isinstance(at, slice))
+        expected = {place.name: sizes[::-1] if place.transposed else sizes}
+        if self._stored(place.name).dtype == "F8_E4M3":
             if not self.blocks or len(sizes) != 2:
-                raise UserError(f"{piece.name} is FP8, but quantization_config gives no weight_block_size for it.")
-            counts = (-(-size // block) for size, block in zip(expected[piece.name], self.blocks, strict=True))
-            expected[piece.name + SCALES] = tuple(counts)
+                raise UserError(f"{place.name} is FP8, but quantization_config gives no weight_block_size for it.")
+            counts = (ceil_div(size, block) for size, block in zip(expected[place.name], self.blocks, strict=True))
+            expected[place.name + SCALES] = tuple(counts)
         for name, wanted in expected.items():
             if (stored := self._stored(name)).shape != wanted:
                 raise UserError(f"{name} in {stored.path} has the shape {stored.shape}, but config.json says {wanted}.")
@@ -156,5 +170,5 @@ def shard_index(files: ModelFiles) -> dict[str, str] | None:
     )
 
 
-def _overlaps(piece: Piece, region: tuple[range, ...]) -> bool:
-    return all(isinstance(at, slice) or at in span for at, span in zip(piece.place, region, strict=True))
+def _overlaps(place: TensorPlace, region: tuple[range, ...]) -> bool:
+    return all(isinstance(at, slice) or at in span for at, span in zip(place.index, region, strict=True))

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from llmtrain.models.huggingface.names import Piece, pieces
+from llmtrain.models.decoder import Decoder
+from llmtrain.models.huggingface.names import TensorPlace, tensor_places
 from llmtrain.models.huggingface.reader import BAND, INDEX_FILE, SINGLE_FILE
+from llmtrain.models.weights import Role, weights_of
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import json_bytes
 from llmtrain.presets.schema import ModelConfig
@@ -19,11 +22,17 @@ from llmtrain.presets.schema import ModelConfig
 FILE_BYTES = 2 << 30
 AT_ONCE = 16  # tensors that are converted in parallel
 
-Block = tuple[str, tuple[int, ...], np.ndarray]  # a weight's name, a first layer and expert, and the values from there
+
+class WeightPart(NamedTuple):
+    """Some of a weight's layers and experts."""
+
+    name: str
+    start: tuple[int, ...]  # in each of the weight's stacked dimensions; empty for the whole weight
+    values: np.ndarray
 
 
-def write_weights(folder: Path, model: ModelConfig, blocks: Iterable[Block], dtype: str) -> int:
-    """Holds one of the `blocks` and one file's tensors at a time. Returns the tensors' bytes."""
+def write_weights(folder: Path, model: ModelConfig, parts: Iterable[WeightPart], dtype: str) -> int:
+    """Holds one of the `parts` and one file's tensors at a time. Returns the tensors' bytes."""
     names_by_file: list[list[str]] = []
     waiting: dict[str, np.ndarray] = {}
     total = flushed = 0
@@ -36,7 +45,7 @@ def write_weights(folder: Path, model: ModelConfig, blocks: Iterable[Block], dty
         names_by_file.append(list(waiting))
         waiting.clear()
 
-    for name, tensor in _tensors(model, blocks, dtype):
+    for name, tensor in _tensors(model, parts, dtype):
         if waiting and total + tensor.nbytes - flushed > FILE_BYTES:
             flush()
             flushed = total
@@ -54,25 +63,27 @@ def write_weights(folder: Path, model: ModelConfig, blocks: Iterable[Block], dty
     return total
 
 
-def _tensors(model: ModelConfig, blocks: Iterable[Block], dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: ModelConfig, parts: Iterable[WeightPart], dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+    weights = weights_of(Decoder(model))
     with ThreadPoolExecutor() as pool:
-        for name, start, weight in blocks:
+        for name, start, values in parts:
             # A routing bias moves in steps that bfloat16 would round away.
-            convert = partial(_convert, weight, "float32" if name.endswith("router.bias") else dtype)
-            every = list(pieces(model, name, weight.shape, start=start))
-            for first in range(0, len(every), AT_ONCE):
-                yield from pool.map(convert, every[first : first + AT_ONCE])
-            del weight, convert
+            convert = partial(_convert, values, "float32" if weights[name].role is Role.ROUTER_BIAS else dtype)
+            ranges = tuple(range(first, first + size) for first, size in zip(start, values.shape, strict=False))
+            places = list(tensor_places(model, name, weights[name], part=ranges))
+            for first in range(0, len(places), AT_ONCE):
+                yield from pool.map(convert, places[first : first + AT_ONCE])
+            del values, convert  # before the next part is read
 
 
-def _convert(weight: np.ndarray, dtype: str, piece: Piece) -> tuple[str, np.ndarray]:
-    ours = weight[piece.place]
-    tensor = np.empty(ours.shape[::-1] if piece.transposed else ours.shape, jnp.dtype(dtype))
-    target = tensor.T if piece.transposed else tensor
+def _convert(weight: np.ndarray, dtype: str, place: TensorPlace) -> tuple[str, np.ndarray]:
+    ours = weight[place.index]
+    tensor = np.empty(ours.shape[::-1] if place.transposed else ours.shape, jnp.dtype(dtype))
+    target = tensor.T if place.transposed else tensor
     try:
         with np.errstate(over="raise"):
             for first in range(0, len(ours), BAND):
                 target[first : first + BAND] = ours[first : first + BAND].astype(tensor.dtype, copy=False)
     except FloatingPointError:
-        raise UserError(f"{piece.name} holds a value too large for {dtype}. Export it as bfloat16.") from None
-    return piece.name, tensor if piece.rows is None else tensor[np.argsort(piece.rows)]
+        raise UserError(f"{place.name} holds a value too large for {dtype}. Export it as bfloat16.") from None
+    return place.name, tensor if place.rows is None else tensor[np.argsort(place.rows)]

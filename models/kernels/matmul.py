@@ -9,7 +9,7 @@ from llmtrain.models.kernels.cpu import cast, fusion_barrier
 
 
 def precision_for(x: Array) -> lax.Precision | None:
-    """Float32 operands keep their bits, which GPUs and TPUs would round away."""
+    """By default, GPUs and TPUs round float32 operands to fewer bits."""
     return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
@@ -19,6 +19,7 @@ def contract(equation: str, left: Array, right: Array) -> Array:
 
 
 def pad_to(x: Array, multiples: tuple[int, ...], mode: str = "constant") -> Array:
+    """Pads the end of each dimension up to a multiple of its number in `multiples`."""
     return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)], mode)
 
 
@@ -33,33 +34,32 @@ def sum_outer_products(left: Array, right: Array, platform: str) -> Array:
 
 
 def _row_major(x: Array) -> Array:
-    """Also stops XLA from folding a transpose on either side into a product."""
+    """Fixes the order in memory, which also stops XLA from folding a transpose into the product."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
-def matmul(x: Array, weight: Array, platform: str) -> Array:
-    """[..., m] times an [m, n] weight, in the precision of x."""
-    if platform == "cpu":
-        return _cpu_matmul(x, weight)
+def matmul(x: Array, weight: Array) -> Array:
+    """The `Matmul` of GPUs and TPUs."""
     return jnp.matmul(x, weight.astype(x.dtype), precision=precision_for(x))
 
 
 @jax.custom_vjp
-def _cpu_matmul(x: Array, weight: Array) -> Array:
-    """XLA:CPU is fast only on bfloat16 operands with a float32 result, which autodiff would not keep to."""
+def cpu_matmul(x: Array, weight: Array) -> Array:
+    """The `Matmul` of CPUs. They are fast only on bfloat16 operands with a float32 result, which autodiff loses."""
     return cast(contract("...m,mn->...n", x, cast(weight, x.dtype, "cpu")), x.dtype, "cpu")
 
 
-def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _cpu_matmul(x, weight), (x, weight)
+def _cpu_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return cpu_matmul(x, weight), (x, weight)
 
 
-def _backward(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
-    x, weight = saved
+def _cpu_backward(residuals: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    x, weight = residuals
+    inputs, outputs = weight.shape
     d_out = fusion_barrier(d_out)
     d_x = contract("...n,mn->...m", d_out, cast(weight, x.dtype, "cpu"))
-    d_weight = sum_outer_products(x.reshape(-1, len(weight)), d_out.reshape(-1, weight.shape[1]), "cpu")
+    d_weight = sum_outer_products(x.reshape(-1, inputs), d_out.reshape(-1, outputs), "cpu")
     return cast(d_x, x.dtype, "cpu"), d_weight.astype(weight.dtype)
 
 
-_cpu_matmul.defvjp(_forward, _backward)
+cpu_matmul.defvjp(_cpu_forward, _cpu_backward)

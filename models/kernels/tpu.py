@@ -13,10 +13,10 @@ from llmtrain.models.kernels.matmul import pad_to
 LANES = 128
 
 
-def attention(q: Array, k: Array, v: Array, first_key: Array, scale: float) -> Array:
-    """For whole rows only, since splash attention's causal mask is fixed when it is compiled."""
+def attention(q: Array, k: Array, v: Array, document_ids: Array, scale: float) -> Array:
+    """Causal within each document. The shapes are an `AttentionKernel`'s, and `document_ids` is [batch, length]."""
     length, heads = q.shape[1:3]
-    documents = pad_to(first_key, (1, LANES), "edge")
+    documents = pad_to(document_ids, (1, LANES), "edge")
     padded = documents.shape[1]
     side = math.gcd(padded, 512)
     blocks = splash.BlockSizes(side, side, side, side, side, side, side, side)
@@ -28,6 +28,8 @@ def attention(q: Array, k: Array, v: Array, first_key: Array, scale: float) -> A
 
 
 def grouped_matmul(rows: Array, weights: Array, group_sizes: Array) -> Array:
+    """A `GroupedMatmul`."""
+
     def in_groups(x: Array) -> Array:
         """megablox leaves the rows after the last group unwritten, in both passes."""
         return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), x, 0)

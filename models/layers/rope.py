@@ -19,18 +19,19 @@ class Positions(NamedTuple):
     sin: Array
 
     def rotate(self, x: Array) -> Array:
-        """Turns the pairs (i, i + pairs) of a [batch, length, heads, 2 * pairs] array."""
+        """Rotates the pairs (i, i + pairs) of a [batch, length, heads, 2 * pairs] array."""
         return rotate(x, self.cos, self.sin)
 
 
 def embed_positions(in_document: Array, size: int, config: RopeConfig) -> Positions:
+    """`in_document` is [batch, length], and `size` is the part of a head that is rotated."""
     frequencies = config.theta ** -(np.arange(0, size, 2) / size)
     amplitude = 1.0
     if yarn := config.yarn:
-        frequencies = _stretch(frequencies, config.theta, yarn)
+        frequencies = _stretch_for_yarn(frequencies, config.theta, yarn)
         amplitude = _magnitude(yarn, yarn.mscale) / _magnitude(yarn, yarn.mscale_all_dim)
     if config.llama3:
-        frequencies = _stretch_by_turns(frequencies, config.llama3)
+        frequencies = _stretch_for_llama3(frequencies, config.llama3)
     # Always float32: bfloat16 cannot tell position 257 from 256.
     angles = in_document[..., None, None].astype(jnp.float32) * frequencies.astype(np.float32)
     return Positions(in_document, jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
@@ -45,7 +46,7 @@ def _magnitude(yarn: YarnConfig, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(yarn.factor)
 
 
-def _stretch(frequencies: np.ndarray, theta: float, yarn: YarnConfig) -> np.ndarray:
+def _stretch_for_yarn(frequencies: np.ndarray, theta: float, yarn: YarnConfig) -> np.ndarray:
     """Fast pairs keep their frequency, slow ones are divided by the factor, and those between are blended."""
     pairs = len(frequencies)
 
@@ -58,7 +59,7 @@ def _stretch(frequencies: np.ndarray, theta: float, yarn: YarnConfig) -> np.ndar
     return frequencies * (1 - slow + slow / yarn.factor)
 
 
-def _stretch_by_turns(frequencies: np.ndarray, config: Llama3RopeConfig) -> np.ndarray:
+def _stretch_for_llama3(frequencies: np.ndarray, config: Llama3RopeConfig) -> np.ndarray:
     """The same blend, but linear in a pair's turns over the original length, not in its index."""
     turns = frequencies * config.original_length / (2 * math.pi)
     return frequencies * np.interp(turns, [config.low_turns, config.high_turns], [1 / config.factor, 1])

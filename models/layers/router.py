@@ -8,10 +8,10 @@ from flax import nnx
 from jax import Array, lax
 
 from llmtrain.models.kernels.remat import keep_routing
-from llmtrain.models.layers.linear import project
+from llmtrain.models.layers.linear import apply_weight
 from llmtrain.models.parallel.compute import Compute
 from llmtrain.models.parallel.sharding import MOE_TOKENS
-from llmtrain.models.weights import ParamFactory
+from llmtrain.models.weights import ParamFactory, Role, Weight
 from llmtrain.presets.schema import MoeConfig
 
 
@@ -23,39 +23,48 @@ class RouterStats(NamedTuple):
 
 
 class Router(nnx.Module):
-    def __init__(self, weights: ParamFactory, width: int, config: MoeConfig) -> None:
+    def __init__(self, params: ParamFactory, width: int, config: MoeConfig) -> None:
         self.config = config
-        self.weight = weights.normal((width, config.experts), ("embed_moe", None))
-        self.bias = weights.router_bias(config.experts) if config.scoring == "sigmoid" else None
+        self.weight = params.normal(Weight((width, config.experts), ("embed_moe", None), Role.ROUTER, MOE_TOKENS))
+        bias = Weight((config.experts,), (None,), Role.ROUTER_BIAS, MOE_TOKENS, trains=False)
+        self.bias = params.constant(bias) if config.scoring == "sigmoid" else None
 
     def __call__(self, x: Array, real: Array, compute: Compute) -> tuple[Array, Array, RouterStats]:
-        """Each token's experts and their gates, as [batch, length, top_k]. Padding gets an id past the last expert."""
+        """From [batch, length, width] to each token's experts and their gates, both [batch, length, top_k].
+
+        Padding, where `real` is false, gets an id past the last expert.
+        """
         config = self.config
-        tokens = compute.layout.spec(MOE_TOKENS)[:2]
-        logits = project(x.astype(jnp.float32), self.weight, compute, tokens)
+        logits = apply_weight(x.astype(jnp.float32), self.weight, compute)
         scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
-        # The bias steers the choice only; the gates come from the plain scores.
-        steered = lax.stop_gradient(scores) + (0 if self.bias is None else self.bias[...])
-        choice = compute.on_shards(self._choose, tokens, (steered, tokens))
-        experts = keep_routing(jnp.where(real[..., None], choice, config.experts))
-        chosen = experts[..., None] == jnp.arange(config.experts)
-        gates = (scores[..., None, :] * chosen).sum(-1)
+
+        # The bias steers only the choice. The gates come from the plain scores.
+        biased = lax.stop_gradient(scores) + (0 if self.bias is None else self.bias[...])
+        batch_axes, length_axes, _ = compute.layout.spec(MOE_TOKENS)
+        experts = compute.on_shards(self._choose, (batch_axes, length_axes), (biased, (batch_axes, length_axes)))
+        experts = keep_routing(jnp.where(real[..., None], experts, config.experts))
+        one_hot = experts[..., None] == jnp.arange(config.experts)  # [batch, length, top_k, experts]
+        gates = (scores[..., None, :] * one_hot).sum(-1)
         gates = config.routed_scale * (_normalize(gates) if config.normalize_gates else gates)
 
-        load = chosen.sum((1, 2))
+        # The sequence-wise balance loss, from equations 17 to 20 of the DeepSeek-V3 report. These are [batch, experts].
+        load = one_hot.sum((1, 2))
         lengths = jnp.maximum(real.sum(1, keepdims=True), 1)
-        load_over_fair = load * (config.experts / config.top_k) / lengths
+        load_over_mean = load * (config.experts / config.top_k) / lengths
         affinity = (_normalize(scores) * real[..., None]).sum(1)
-        return experts, gates, RouterStats(load.sum(0), config.balance_weight * (load_over_fair * affinity).sum())
+        return experts, gates, RouterStats(load.sum(0), config.balance_weight * (load_over_mean * affinity).sum())
 
     def _choose(self, scores: Array) -> Array:
+        """From [..., experts] to the ids of the best, [..., top_k], among the experts of the best groups."""
         config = self.config
         if config.top_groups < config.groups:
             grouped = scores.reshape(*scores.shape[:-1], config.groups, -1)
-            group_scores = lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
-            kept = (lax.top_k(group_scores, config.top_groups)[1][..., None] == jnp.arange(config.groups)).any(-2)
-            scores = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
-        return lax.top_k(scores, config.top_k)[1]
+            best_two, _ = lax.top_k(grouped, min(2, grouped.shape[-1]))
+            _, best_groups = lax.top_k(best_two.sum(-1), config.top_groups)
+            is_allowed = (best_groups[..., None] == jnp.arange(config.groups)).any(-2)
+            scores = jnp.where(is_allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        _, experts = lax.top_k(scores, config.top_k)
+        return experts
 
 
 def _normalize(scores: Array) -> Array:
@@ -64,5 +73,8 @@ def _normalize(scores: Array) -> Array:
 
 
 def rebalance(bias: Array, load: Array, rate: float) -> Array:
-    """Raises the bias of experts below the step's mean load, and lowers it for those above."""
+    """Raises the bias of experts below the step's mean load, and lowers it for those above.
+
+    Both arrays are [..., experts].
+    """
     return bias + rate * jnp.sign(load.mean(-1, keepdims=True) - load)

@@ -1,7 +1,7 @@
 """Where and how a model runs. None of this changes its weights' names or values."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,18 +9,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from llmtrain.models.kernels.choice import Kernels
-from llmtrain.models.kernels.cpu import cast
+from llmtrain.models.kernels import cpu
+from llmtrain.models.kernels.interface import Kernels
 from llmtrain.models.parallel.collectives import gather_weight, sum_result
 from llmtrain.models.parallel.schedule import Schedule
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
 from llmtrain.presets.rules import MeshAxes, without
 
+Tree = Any  # an array, or a tree of arrays
+
 
 class Operand(NamedTuple):
-    value: Any
+    """An input of `Compute.on_shards`."""
+
+    value: Tree
     spec: Spec
-    prepare: Callable[[Any], Any] = lambda shard: shard
+    prepare: Callable[[Tree], Tree] = lambda shard: shard  # runs on each device, before the function sees the shard
 
 
 def partition_spec(spec: Spec) -> PartitionSpec:
@@ -31,12 +35,15 @@ def partition_spec(spec: Spec) -> PartitionSpec:
 class Compute:
     mesh: Mesh | AbstractMesh
     layout: Layout
-    schedule: Schedule | None
+    schedule: Schedule | None  # of the pipeline, if there is one
     platform: str
     kernels: Kernels
-    dtype: str
+    dtype: str  # the compute precision
     remat: str
     scan_layers: bool
+
+    def outside_the_pipeline(self) -> "Compute":
+        return replace(self, layout=self.layout.outside_the_pipeline(), schedule=None)
 
     def sharding(self, spec: Spec) -> NamedSharding:
         return NamedSharding(self.mesh, partition_spec(spec))
@@ -48,48 +55,54 @@ class Compute:
         return self.constrain(x, self.layout.spec(logical))
 
     def weight(self, value: Array, logical: LogicalAxes, wanted: Spec, dtype: str | None = None) -> Operand:
-        """A weight for `on_shards`, which the kernel receives as `wanted` however the rules store it."""
-        stored = self.layout.spec(logical[-value.ndim :])  # a scan has taken any dimension of layers
-        # The kernel can gather a dimension's last axes, if no other wants them. Other moves are the partitioner's.
-        spec = tuple(
-            have if have == want + without(have, sum(wanted, ())) else want
-            for have, want in zip(stored, wanted, strict=True)
-        )
-        gathered = tuple(without(have, want) for have, want in zip(spec, wanted, strict=True))
-        # A CPU has no link to spare, and its kernels narrow each part as they use it.
-        dtype = "float32" if self.platform == "cpu" else dtype or self.dtype
-        return Operand(value, spec, lambda shard: gather_weight(shard, gathered, dtype))
+        """A weight for `on_shards`. Each device receives it sharded as `wanted`, however the rules store it."""
+        wanted_anywhere = sum(wanted, ())
+        entering, gathered = [], []
+        for stored_axes, wanted_axes in zip(self.layout.spec(logical), wanted, strict=True):
+            # Axes that follow the wanted ones, and that no dimension wants, are gathered by hand. That is FSDP.
+            # Any other change of layout is left to XLA's partitioner.
+            spare_axes = without(stored_axes, wanted_anywhere)
+            by_hand = stored_axes == wanted_axes + spare_axes
+            entering.append(stored_axes if by_hand else wanted_axes)
+            gathered.append(spare_axes if by_hand else ())
+        dtype = cpu.held_weight_dtype(dtype or self.dtype, self.platform)
+        return Operand(value, tuple(entering), lambda shard: gather_weight(shard, tuple(gathered), dtype))
 
     def on_shards(
-        self, kernel: Callable[..., Any], output: Spec | list[Spec], *inputs: tuple[Any, ...], axes: MeshAxes = ()
-    ) -> Any:
-        """Runs a kernel on each device's shards of some (array, spec) pairs. A dimension without axes arrives whole.
+        self,
+        function: Callable[..., Tree],
+        output: Spec | list[Spec],
+        *inputs: tuple[Tree, Spec] | Operand,
+        axes: MeshAxes = (),
+    ) -> Tree:
+        """Runs `function` on each device's shards of the `inputs`, as `jax.shard_map` does.
 
-        A list of `output` specs is for as many results. With `axes`, only those are split by hand, and the partitioner
-        still sees to the others inside the kernel.
+        A dimension without mesh axes arrives whole. A list of `output` specs is for as many results. With `axes`, only
+        those mesh axes are split by hand, and XLA's partitioner still handles the others inside the function.
         """
-        arrays, specs, preparations = zip(*(Operand(*each) for each in inputs), strict=True)
+        operands = [Operand(*each) for each in inputs]
+        values = tuple(operand.value for operand in operands)
 
-        def run(*shards: Any) -> Any:
-            shards = jax.tree.map(lambda shard, whole: shard.astype(whole.dtype), shards, arrays)
-            return kernel(*(prepare(shard) for prepare, shard in zip(preparations, shards, strict=True)))
+        def run(*shards: Tree) -> Tree:
+            shards = jax.tree.map(lambda shard, whole: shard.astype(whole.dtype), shards, values)  # undoes `_widen`
+            return function(*(operand.prepare(shard) for operand, shard in zip(operands, shards, strict=True)))
 
         axes = axes or without(self.mesh.axis_names, self.mesh.manual_axes)
         if self.layout.get_mesh_axes_size(axes) == 1:
-            return run(*arrays)
-        in_specs = tuple(map(partition_spec, specs))
+            return run(*values)
+        in_specs = tuple(partition_spec(operand.spec) for operand in operands)
         out_specs = tuple(map(partition_spec, output)) if isinstance(output, list) else partition_spec(output)
         mapped = jax.shard_map(
             run, mesh=self.mesh, axis_names=set(axes), in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
-        return mapped(*jax.tree.map(self._summable, arrays))  # the backward pass sums the inputs' gradients
+        return mapped(*jax.tree.map(self._widen, values))  # the backward pass all-reduces the inputs' gradients
 
     def sum_over(self, result: Array, axes: MeshAxes) -> Array:
-        return sum_result(self._summable(result), axes).astype(result.dtype) if axes else result
-
-    def _summable(self, x: Array) -> Array:
-        """XLA:CPU aborts on a bfloat16 all-reduce inside a pipeline stage, and would widen it anyway."""
-        return x.astype(jnp.float32) if self.platform == "cpu" and x.dtype == jnp.bfloat16 else x
+        """Inside `on_shards`, sums the devices' partial results."""
+        return sum_result(self._widen(result), axes).astype(result.dtype) if axes else result
 
     def cast(self, x: Array) -> Array:
-        return cast(x, jnp.dtype(self.dtype), self.platform)
+        return cpu.cast(x, jnp.dtype(self.dtype), self.platform)
+
+    def _widen(self, x: Array) -> Array:
+        return cpu.widen_for_all_reduce(x, self.platform)

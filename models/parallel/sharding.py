@@ -1,18 +1,19 @@
 """The logical axes of the activations, and the mesh axes that the kernels run on. The plan and the model share them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from llmtrain.models.pattern import LayerKind
 from llmtrain.presets.layout import Layout, LogicalAxes, Spec
 from llmtrain.presets.rules import MeshAxes, without
-from llmtrain.presets.schema import ModelConfig
+from llmtrain.presets.schema import Config
 
 RESIDUAL = ("activation_batch", "activation_norm_length", "activation_embed")
 HEADS = ("activation_batch", "activation_length", "activation_heads", None)
 MLP_HIDDEN = ("activation_batch", "activation_length", "activation_mlp")
 LOGITS = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")
 MOE_TOKENS = ("activation_batch_moe", "activation_norm_length_moe", "activation_embed_moe")
-EXCHANGE_GROUPS = ("activation_batch_no_exp_moe", "activation_length_no_exp_moe")
+EXPERT_HIDDEN = ("activation_batch_no_exp_moe", "activation_length_no_exp_moe", "mlp_moe")
 EXPERT_WEIGHT = ("exp", "embed_no_exp_moe", "mlp_moe")
 
 
@@ -21,54 +22,69 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     logical: LogicalAxes
     spec: Spec
+    itemsize: int
 
 
 class ExpertAxes(NamedTuple):
+    """The mesh axes of the routed experts. `batch` and `length` divide the tokens before they are exchanged."""
+
     experts: MeshAxes
-    batch: MeshAxes  # with `length`, how tokens are divided before they travel; together they hold `experts`
+    batch: MeshAxes
     length: MeshAxes
     hidden: MeshAxes
 
 
 def expert_axes(layout: Layout) -> ExpertAxes:
     experts, _, hidden = layout.spec(EXPERT_WEIGHT)
-    batch, length = map(layout.get_logical_rule_contents, EXCHANGE_GROUPS)
+    batch, length, _ = map(layout.get_logical_rule_contents, EXPERT_HIDDEN)
     batch = without(batch, experts)
     length = without(length, experts + batch)
-    # Each expert axis divides the senders' tokens too: by batch where it does so elsewhere, else by length.
-    batches = layout.get_logical_rule_contents(MOE_TOKENS[0]) + layout.get_logical_rule_contents(RESIDUAL[0])
-    by_length = without(experts, batches)
-    return ExpertAxes(
-        experts, batch + without(experts, by_length), length + by_length, without(hidden, experts + batch + length)
+    # Each axis of the experts divides the senders' tokens too: by batch if it does so elsewhere, and else by length.
+    batch_axes_elsewhere = (
+        *layout.get_logical_rule_contents("activation_batch_moe"),
+        *layout.get_logical_rule_contents("activation_batch"),
     )
+    by_length = without(experts, batch_axes_elsewhere)
+    by_batch = without(experts, by_length)
+    return ExpertAxes(experts, batch + by_batch, length + by_length, without(hidden, experts + batch + length))
 
 
-def into_microbatches(rows: Any, count: int) -> Any:
-    """Each takes every count-th row, so that it is spread over the devices like the whole batch."""
-    return rows.reshape(-1, count, *rows.shape[1:]).swapaxes(0, 1)
+def activation_spec(logical: LogicalAxes, layout: Layout, length: int) -> Spec:
+    """The mesh axes of an activation of `length` tokens a row. The experts' hidden one follows `expert_axes`."""
+    if logical != EXPERT_HIDDEN:
+        return layout.spec(logical)
+    axes = expert_axes(layout)
+    divides = length % layout.get_mesh_axes_size(axes.length) == 0  # generation has too few tokens
+    return axes.batch, axes.length if divides else (), axes.hidden
 
 
-def held_key_heads(key_heads: int, layout: Layout) -> int:
-    """With more head shards than key heads, several devices need the same key head."""
-    return math.lcm(key_heads, layout.get_mesh_axes_size(layout.spec(HEADS)[2]))
+def held_kv_heads(kv_heads: int, layout: Layout) -> int:
+    """With more shards of the heads than there are key heads, several devices need a copy of the same key head."""
+    _, _, head_axes, _ = layout.spec(HEADS)
+    return math.lcm(kv_heads, layout.get_mesh_axes_size(head_axes))
 
 
 def context_axes(layout: Layout) -> MeshAxes:
-    return layout.inside_a_stage().spec(HEADS)[1]
+    _, length_axes, _, _ = layout.inside_a_stage().spec(HEADS)
+    return length_axes
 
 
-def layer_activations(model: ModelConfig, stack: str, rows: int, length: int, layout: Layout) -> list[Tensor]:
+def layer_activations(config: Config, kind: LayerKind, rows: int, layout: Layout) -> list[Tensor]:
+    model, length, itemsize = config.model, config.train.seq_len, config.train.itemsize
+
     def tensor(name: str, logical: LogicalAxes, *sizes: int) -> Tensor:
-        return Tensor(f"{stack}: {name}", (rows, length, *sizes), logical, layout.spec(logical))
+        return Tensor(f"{kind.name}: {name}", (rows, length, *sizes), logical, layout.spec(logical), itemsize)
 
-    common = [tensor("residual", RESIDUAL, model.width), tensor("queries", HEADS, model.heads, model.key_size)]
-    if stack == "dense_layers" or not (moe := model.moe):
-        return [*common, tensor("mlp hidden", MLP_HIDDEN, model.mlp_width)]
-    axes = expert_axes(layout)
-    sent = Tensor(
-        f"{stack}: routed hidden",
-        (rows, length, moe.top_k, moe.width),
-        (*EXCHANGE_GROUPS, None, "mlp_moe"),
+    residual = tensor("residual", RESIDUAL, model.width)
+    queries = tensor("queries", HEADS, kind.attention.heads, kind.attention.key_size)
+    if not kind.moe:
+        return [residual, queries, tensor("mlp hidden", MLP_HIDDEN, model.mlp_width)]
+    axes, (batch_name, length_name, hidden_name) = expert_axes(layout), EXPERT_HIDDEN
+    routed = Tensor(
+        f"{kind.name}: routed hidden",
+        (rows, length, kind.moe.top_k, kind.moe.width),
+        (batch_name, length_name, None, hidden_name),
         (axes.batch, axes.length, (), axes.hidden),
+        itemsize,
     )
-    return [*common, tensor("moe input", MOE_TOKENS, model.width), sent]
+    return [residual, queries, tensor("moe input", MOE_TOKENS, model.width), routed]

@@ -17,12 +17,13 @@ from commands import by_hand, free_port, started
 from fake_bucket import fake_bucket
 from formats import write
 from helpers import arguments, plan_for, sizes
+from runs import steps_of
 
-from llmtrain.cli.hosts import launch
+from llmtrain.cli.commands.local_job import launch
 from llmtrain.cli.output import make_console
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.cluster.hosts import Hosts
-from llmtrain.trainer.loop import open_run
+from llmtrain.trainer.run import open_run
 from llmtrain.trainer.step import Trainer
 from llmtrain.trainer.store.run_folder import RunFolder
 
@@ -55,7 +56,7 @@ def test_a_run_moves_between_host_counts_and_ends_with_the_data(llmtrain, read_m
     job = [*JOB, f"data.path={path}", "data.epochs=1"]
     plan = plan_for(*job[3:], "run.dir=alone")
     with open_run(Trainer(plan), RunFolder("alone"), Hosts()) as run:
-        alone = list(run.train(None))
+        alone = steps_of(run)
 
     pipelined = [*job, "--hosts", 2, "--devices", 2, *sizes("stage=2")]
     llmtrain(*pipelined, "--stop-at", 2)
@@ -140,13 +141,15 @@ def test_a_launcher_holds_the_folder_between_launches_and_restarts_only_what_may
 FAILING_HOST = """
 import sys, time
 from contextlib import ExitStack
-from llmtrain.cli.hosts import joined
+from llmtrain.trainer.cluster.job import joined
 from llmtrain.presets.errors import Diverged, StoreUnavailable
+from llmtrain.trainer.api.observer import Observer
 from llmtrain.trainer.cluster import watchdog
 from llmtrain.trainer.cluster.join import Address
 case, coordinator, index = sys.argv[1], sys.argv[2], int(sys.argv[3])
 watchdog.BEAT_SECONDS = 0.3
-with joined(Address(coordinator, 2, index), 600, simulate=True) as hosts, ExitStack() as cleanup, hosts.noting_error():
+job = joined(Address(coordinator, 2, index), 600, True, Observer())
+with job as hosts, ExitStack() as cleanup, hosts.noting_error():
     hosts.gather()
     if case == "alike":
         if index == 0:

@@ -44,20 +44,21 @@ import time
 from llmtrain.cli import launch
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.store import checkpoints
-from llmtrain.trainer import loop
+from llmtrain.trainer.feed import Feed
 
-write, next_batch = checkpoints.write_parts, loop.Run._next_batch
+write, next_batch, calls = checkpoints.write_parts, Feed.next_batch, []
 checkpoints.write_parts = lambda *given: time.sleep(3) or write(*given)
 
 def unreadable(_):
     raise UserError("A row cannot be read.")
 
-def fails_after_step_2(run):
-    if run.step == 2 and not run.hosts.is_first:
-        type(run.batches).__next__ = unreadable
-    return next_batch(run)
+def fails_after_step_2(feed):
+    calls.append(None)
+    if len(calls) == 3 and not feed.hosts.is_first:
+        type(feed.batches).__next__ = unreadable
+    return next_batch(feed)
 
-loop.Run._next_batch = fails_after_step_2
+Feed.next_batch = fails_after_step_2
 launch.main()
 """
 

@@ -2,22 +2,19 @@ import jax
 import naive
 import numpy as np
 import pytest
-from helpers import assert_close, normal, random_batch, random_weights, trainer_for
+from helpers import assert_close, hidden_states, normal, random_batch, random_weights, trainer_for
 
 from llmtrain.models.kernels import choice
 from llmtrain.models.layers.rope import embed_positions, softmax_scale
-from llmtrain.models.weights import with_values
 from llmtrain.presets.schema import RopeConfig, YarnConfig
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
 def test_packed_documents_do_not_see_each_other(family, monkeypatch):
-    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles((64, 64), loss=64, experts=16, experts_together=2))
+    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles(64, 64, loss=64, experts=16, experts_together=2))
     trainer = trainer_for(family)
     params, router = random_weights(trainer)
-    hidden = jax.jit(
-        lambda b: with_values(trainer.model, params | router)(b.inputs, b.positions, b.real, trainer.compute)[0]
-    )
+    hidden = jax.jit(lambda batch: hidden_states(trainer, params | router, batch))
     batch = random_batch([[150, 250], [2] * 200], 400)
     changed = np.stack([np.arange(400) < 150, np.arange(400) // 2 % 2 == 0])
     before = hidden(batch)

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.keys import schema_keys
 from llmtrain.presets.layout import resolve_layout
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.presets.resolve import merge_settings
-from llmtrain.presets.validate import schema_keys, validate
+from llmtrain.presets.validate import validate
 
 ROOT = Path(__file__).parents[2]
 
@@ -89,7 +90,7 @@ def test_bad_preset_files(content, message):
 
 
 @given(
-    st.sampled_from([key for key, _ in schema_keys()]),
+    st.sampled_from(list(schema_keys())),
     st.sampled_from(["", ".x"]),
     st.sampled_from(["", "null", "-1", "3", "0.5", "[]", "[a, [b]]", "{}", "{a: 1}", "???", "${", "[", "true"]),
 )
@@ -109,6 +110,6 @@ def test_every_preset_resolves(preset):
 
 def test_every_key_is_documented():
     manual = (ROOT / "docs/configuration.md").read_text()
-    keys = [key for key, _ in schema_keys()]
+    keys = list(schema_keys())
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key}" not in manual] == []

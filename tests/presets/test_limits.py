@@ -14,9 +14,10 @@ from omegaconf import OmegaConf
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.interpolation import interpolate
+from llmtrain.presets.keys import schema_keys
 from llmtrain.presets.paths import cache_folder, local_path
 from llmtrain.presets.resolve import flatten, merge_settings
-from llmtrain.presets.validate import schema_keys, validate
+from llmtrain.presets.validate import validate
 
 
 def resolve(*overrides, presets=(), stored=None):
@@ -28,7 +29,7 @@ def keys_of_type(kind):
         parts = get_args(annotation)
         return annotation is kind or any(map(holds, parts[:1] if get_origin(annotation) is Annotated else parts))
 
-    return [key for key, annotation in schema_keys() if holds(annotation) and "." in key and key != "data.weights"]
+    return [name for name, key in schema_keys().items() if holds(key.type) and "." in name and name != "data.weights"]
 
 
 @pytest.mark.parametrize("key", sorted(set(keys_of_type(float)) - {"run.timeout"}))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from llmtrain.data.packing import pack
+from llmtrain.models.decoder import Model
+from llmtrain.models.weights import with_values
 from llmtrain.trainer.plan.plan import make_plan
 from llmtrain.trainer.plan.settings import resolve_config
 from llmtrain.trainer.step import Trainer
@@ -39,14 +41,20 @@ def random_weights(trainer):
     rng = np.random.default_rng(0)
     values = {
         name: jnp.asarray(variable.init_mean + 0.2 * rng.standard_normal(variable.shape), jnp.float32)
-        for name, variable in trainer.variables.items()
+        for name, variable in trainer.weights.items()
     }
-    return {name: values.pop(name) for name in trainer.params}, values
+    return {name: values.pop(name) for name in trainer.trained_weights}, values
+
+
+def hidden_states(trainer, weights, batch):
+    model = Model(with_values(trainer.decoder, weights), trainer.compute)
+    hidden, _ = model.blocks(model.embed(batch.inputs), batch.positions, batch.real)
+    return hidden
 
 
 def on_mesh(trainer, weights):
     """(params, router) as the trainer holds them: in a pipeline's slots, and sharded."""
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, tuple(trainer.abstract_state[1:3]))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, (trainer.state_shapes.params, trainer.state_shapes.router))
     return jax.jit(trainer.placement.to_slots, out_shardings=shardings)(weights)
 
 
@@ -71,6 +79,14 @@ def assert_close(actual, expected, tolerance):
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         assert got.shape == wanted.shape
         assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max(), jax.tree_util.keystr(path)
+
+
+def assert_each_matrix_close(trainer, actual, expected, tolerance):
+    """Each layer's and expert's own error, in norm, so that a large matrix in a stack cannot hide a small one's."""
+    for name, weight in trainer.trained_weights.items():
+        stacked = weight.shape[: weight.stacked_dimensions]
+        got, wanted = (np.asarray(each[name], np.float64).reshape(*stacked, -1) for each in (actual, expected))
+        assert (np.linalg.norm(got - wanted, axis=-1) <= tolerance * np.linalg.norm(wanted, axis=-1)).all(), name
 
 
 def value_and_grads(function, *inputs, options=None):

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def attention(q, k, v, positions, scale):
+def attention(q, k, v, positions, scale, window=None):
     repeat = q.shape[2] // k.shape[2]
     k, v = jnp.repeat(k, repeat, 2), jnp.repeat(v, repeat, 2)
     document = jnp.cumsum(positions == 0, 1)
     mask = (document[:, :, None] == document[:, None, :]) & jnp.tri(q.shape[1], dtype=bool)
+    if window:
+        mask &= ~jnp.tri(q.shape[1], k=-window, dtype=bool)
     scores = jnp.where(mask[:, None], jnp.einsum("bqhd,bkhd->bhqk", q, k) * scale, -jnp.inf)
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
 
@@ -69,7 +71,7 @@ def mlp(x, w, name):
     return (jax.nn.silu(x @ w[f"{name}.gate.weight"]) * (x @ w[f"{name}.up.weight"])) @ w[f"{name}.down.weight"]
 
 
-def attention_layer(x, w, positions, config):
+def attention_layer(x, w, positions, config, window=None):
     def heads(values, count):
         return values.reshape(*values.shape[:2], count, -1)
 
@@ -88,7 +90,7 @@ def attention_layer(x, w, positions, config):
         k = rotate(heads(x @ w["attention.key.weight"], config.key_heads), positions, config.rope)
         v = heads(x @ w["attention.value.weight"], config.key_heads)
     scale = frequencies_and_scales(config.rotary_size, config.rope)[2] * q.shape[-1] ** -0.5
-    return attention(q, k, v, positions, scale).reshape(*x.shape[:2], -1) @ w["attention.out.weight"]
+    return attention(q, k, v, positions, scale, window).reshape(*x.shape[:2], -1) @ w["attention.out.weight"]
 
 
 def moe_layer(x, w, real, moe):
@@ -107,20 +109,33 @@ def moe_layer(x, w, real, moe):
     return out + (mlp(x, w, "mlp.shared") if moe.shared_experts else 0), counts.sum(0), balance
 
 
-def losses(weights, batch, config):
-    """Mean cross-entropy, mean balance loss, and the expert loads of each MoE layer."""
+def forward(weights, batch, config, order=None):
+    """The logits, the mean balance loss, and the expert loads of each MoE layer.
+
+    `order` lists each layer as its stack, its index there and its sliding window.
+    """
     x, loads, balance = weights["embedding"][batch.inputs], [], 0.0
     dense = config.moe.dense_layers if config.moe else config.layers
-    for layer in range(config.layers):
-        stack, index = ("dense_layers.", layer) if layer < dense else ("moe_layers.", layer - dense)
-        w = {name.removeprefix(stack): value[index] for name, value in weights.items() if name.startswith(stack)}
-        x = x + attention_layer(norm(x, w["attention_norm.scale"], config), w, batch.positions, config)
+    usual = [("dense_layers", n, None) if n < dense else ("moe_layers", n - dense, None) for n in range(config.layers)]
+    for stack, index, window in order or usual:
+        w = {name.removeprefix(f"{stack}."): value[index] for name, value in weights.items() if name.startswith(stack)}
+        x = x + attention_layer(norm(x, w["attention_norm.scale"], config), w, batch.positions, config, window)
         normed = norm(x, w["mlp_norm.scale"], config)
-        if layer < dense:
+        if stack == "dense_layers":
             x = x + mlp(normed, w, "mlp")
         else:
             out, load, layer_balance = moe_layer(normed, w, batch.real, config.moe)
             x, loads, balance = x + out, [*loads, load], balance + layer_balance
     output = weights["embedding"].T if config.tie_embeddings else weights["output"]
-    loss = cross_entropy_sum(norm(x, weights["final_norm.scale"], config), output, batch.targets, batch.scored)
-    return loss / batch.scored.sum(), balance / batch.real.sum(), jnp.array(loads)
+    return norm(x, weights["final_norm.scale"], config) @ output, balance / batch.real.sum(), jnp.array(loads)
+
+
+def mean_cross_entropy(logits, batch):
+    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), batch.targets[..., None], -1)[..., 0]
+    return -(picked * batch.scored).sum() / batch.scored.sum()
+
+
+def losses(weights, batch, config):
+    """Mean cross-entropy, mean balance loss, and the expert loads of each MoE layer."""
+    logits, balance, loads = forward(weights, batch, config)
+    return mean_cross_entropy(logits, batch), balance, loads

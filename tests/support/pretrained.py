@@ -1,7 +1,6 @@
 """Hugging Face models on disk, made from our own random weights, and the commands that take them."""
 
 from pathlib import Path
-from unittest.mock import patch
 
 import commands
 import numpy as np
@@ -16,8 +15,7 @@ from llmtrain.presets.hub import json_bytes
 def invoke(name, *words, code=0):
     """Runs eval, generate or export in this process, which saves starting JAX. One device, unless words name more."""
     devices = ["--devices", "1"] * (name != "export")
-    with patch("llmtrain.trainer.runtime.devices.simulate_devices"):
-        return commands.invoke(name, *devices, *words, "run.compile_cache=null", code=code)
+    return commands.invoke(name, *devices, *words, "run.compile_cache=null", code=code)
 
 
 def add_tokenizer(folder):

@@ -8,7 +8,8 @@ from etils import epath
 from helpers import arguments, plan_for
 
 from llmtrain.trainer.cluster.hosts import Hosts
-from llmtrain.trainer.loop import open_run
+from llmtrain.trainer.loop import train_steps
+from llmtrain.trainer.run import open_run
 from llmtrain.trainer.step import Trainer
 from llmtrain.trainer.store.run_folder import RunFolder
 
@@ -24,14 +25,20 @@ def opened(*overrides, devices=1):
     return opened_with(*arguments("llama")[2:], "run.dir=run", "train.steps=4", *overrides, devices=devices)
 
 
+def steps_of(run, stop_at=None):
+    steps = []
+    train_steps(run, stop_at, steps.append)
+    return steps
+
+
 def train(*overrides, stop_at=None, devices=1):
     with opened(*overrides, devices=devices) as run:
-        return list(run.train(stop_at))
+        return steps_of(run, stop_at)
 
 
 def train_with(*overrides, stop_at=None, **options):
     with opened_with(*overrides, **options) as run:
-        return list(run.train(stop_at))
+        return steps_of(run, stop_at)
 
 
 def files_of(folder):

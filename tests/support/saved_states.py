@@ -7,7 +7,7 @@ from hypothesis import strategies
 from llmtrain.presets.schema import CheckpointConfig
 from llmtrain.trainer.step import TrainState
 from llmtrain.trainer.store.checkpoints import Checkpoints, read_weights, restore
-from llmtrain.trainer.store.weight_blocks import read_blocks
+from llmtrain.trainer.store.weight_parts import read_parts
 
 SHAPE = (4, 6, 128)
 ODD_PARTS = [
@@ -70,5 +70,5 @@ def save_prune_and_read(folder, hosts):
     assert restored.position == {"row": 3} and restored.state.step == 3
     assert_holds(restored.state.params["w"], weight_at(3))
     assert_holds(read_weights(folder, {"params.w": state_at(0).params["w"]}, 2, hosts)["params.w"], weight_at(2))
-    blocks = [block for _, block in read_blocks(folder, 3, "params.w", SHAPE, 1, 1)]
+    blocks = [block for _, block in read_parts(folder, 3, "params.w", SHAPE, 1, 1)]
     np.testing.assert_array_equal(np.concatenate(blocks), weight_at(3))

@@ -19,8 +19,8 @@ from llmtrain.data.corpus import Source
 from llmtrain.data.loader import training_batches
 from llmtrain.data.tokenizer import ByteTokenizer
 from llmtrain.trainer.hosts import Hosts
-from llmtrain.trainer.loop import open_run
 from llmtrain.trainer.plan import make_plan, resolve_config
+from llmtrain.trainer.run import open_run
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.step import Trainer
 

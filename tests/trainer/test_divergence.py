@@ -5,19 +5,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import arguments
-from runs import opened, train
+from runs import opened, steps_of, train
 
 from llmtrain.presets.errors import Diverged
 from llmtrain.trainer import loop
 from llmtrain.trainer.divergence import DivergenceCheck
 from llmtrain.trainer.store.run_folder import RunFolder
+from llmtrain.trainer.store.run_reference import Checkpoint
 
 
 def diverge(*overrides, stop_at=None, match=None):
     """The step to go back to."""
-    with pytest.raises(Diverged, match=match), opened(*overrides) as run:
-        list(run.train(stop_at))
-    return run.sound_step
+    with pytest.raises(Diverged, match=match) as raised, opened(*overrides) as run:
+        steps_of(run, stop_at)
+    return raised.value.checkpoint and Checkpoint.parse(raised.value.checkpoint).step
+
+
+def alter_metrics(monkeypatch, alter):
+    real = loop.fetch_metrics
+    for module in ("loop", "metrics"):
+        monkeypatch.setattr(f"llmtrain.trainer.{module}.fetch_metrics", lambda *given: alter(real(*given)))
 
 
 def verdicts(losses):
@@ -51,12 +58,10 @@ def test_the_last_sound_checkpoint_survives_a_stop_and_a_lower_rate_resumes_from
 
 
 def test_a_checkpoint_in_a_spike_replaces_no_older_one_until_the_loss_is_back(monkeypatch):
-    def with_spike(on_device, model):
-        metrics = real(on_device, model)
+    def with_spike(metrics):
         return metrics | {"loss": 4.5 if 4 <= metrics["step"] <= 7 else 2.5}
 
-    real = loop.step_metrics
-    monkeypatch.setattr(loop, "step_metrics", with_spike)
+    alter_metrics(monkeypatch, with_spike)
     for stop_at, kept in [(2, [2]), (4, [2, 4]), (5, [2, 4, 5]), (8, [8])]:
         train("train.steps=30", "checkpoint.keep=1", stop_at=stop_at)
         assert RunFolder("run").saved_steps() == kept
@@ -72,19 +77,17 @@ def test_a_lasting_rise_of_the_loss_becomes_usual():
 def test_a_job_killed_before_it_could_judge_its_checkpoint_is_offered_the_one_before(monkeypatch):
     train("train.steps=30", "checkpoint.keep=1", stop_at=2)
     with monkeypatch.context() as patch:
-        patch.setattr(loop.Run, "_check_last_state", lambda *_: None)
+        patch.setattr(loop, "_judge_last_state", lambda *_: None)
         train("train.steps=30", "optimizer.learning_rate=1e30", stop_at=3)
     assert diverge("train.steps=30", "optimizer.learning_rate=0.003") == 2
 
 
 @pytest.mark.parametrize(("bad_steps", "fails"), [({4}, False), ({2, 3, 4}, True)])
 def test_a_bad_batch_costs_no_checkpoint_and_a_run_that_is_mostly_of_them_fails(bad_steps, fails, monkeypatch):
-    def with_bad_steps(on_device, model):
-        metrics = real(on_device, model)
+    def with_bad_steps(metrics):
         return metrics | ({"loss": np.nan, "skipped": True} if metrics["step"] in bad_steps else {})
 
-    real = loop.step_metrics
-    monkeypatch.setattr(loop, "step_metrics", with_bad_steps)
+    alter_metrics(monkeypatch, with_bad_steps)
     assert diverge(match="3 of the last 4") is None if fails else len(train()) == 4
     assert RunFolder("run").saved_steps() == ([] if fails else [4])
 

@@ -30,12 +30,12 @@ def test_muon_orthogonalises_each_layer_and_expert_alone(devices, mesh):
     trainer = trainer_for("deepseek", *sizes(f"{settings} {mesh}"), devices=devices)
     first, router = random_weights(trainer)
     second = {name: np.cos(50 * np.asarray(value)) for name, value in first.items()}
-    optimizer = make_optimizer(trainer.config.optimizer, trainer.params, trainer.compute, rate=-1.0)
+    optimizer = make_optimizer(trainer.config.optimizer, trainer.trained_weights, trainer.compute, rate=-1.0)
 
     @jax.jit
     def second_update(first, second):
         state = optimizer.update(first, optimizer.init(first), first)[1]
-        return trainer.placement.to_layers(optimizer.update(second, state, first)[0])
+        return trainer.placement.to_stored(optimizer.update(second, state, first)[0])
 
     updates = second_update(*(jax.block_until_ready(on_mesh(trainer, (grads, router)))[0] for grads in (first, second)))
     expected = {name: expected_direction(name, np.float64(first[name]), np.float64(second[name])) for name in first}
@@ -43,7 +43,7 @@ def test_muon_orthogonalises_each_layer_and_expert_alone(devices, mesh):
 
 
 def test_muon_keeps_one_moment_of_a_matrix_and_shards_it_like_the_weight():
-    state = trainer_for("llama", "optimizer.name=muon", devices=4).abstract_state
+    state = trainer_for("llama", "optimizer.name=muon", devices=4).state_shapes
     moments = [(path[-1].key, leaf) for path, leaf in jax.tree.leaves_with_path(state.optimizer) if leaf.ndim]
     names = [name for name, _ in moments]
     assert (names.count("dense_layers.mlp.up.weight"), names.count("embedding")) == (1, 2)

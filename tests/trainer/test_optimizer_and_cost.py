@@ -26,7 +26,7 @@ def test_dense_flops_equal_a_count_by_hand():
     trainer = trainer_for("llama")
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48
     scores = 4 * (8 + 8) * 12.5  # a token sees 12.5 of 24 on average
-    assert flops_per_token(trainer.config.model, trainer.params, 24) == 6 * (2 * (layer + scores) + 32 * 320)
+    assert flops_per_token(trainer.config.model, trainer.trained_weights, 24) == 6 * (2 * (layer + scores) + 32 * 320)
 
 
 def test_moe_flops_count_only_the_chosen_experts():
@@ -34,9 +34,11 @@ def test_moe_flops_count_only_the_chosen_experts():
     attention = 32 * 16 + 16 * 4 * 16 + 32 * 16 + 8 * 4 * 20 + 4 * 12 * 32
     moe = 32 * 8 + (2 + 1) * 3 * 32 * 16
     matrices = 3 * attention + 3 * 32 * 48 + 2 * moe + 32 * 320
-    assert flops_per_token(trainer.config.model, trainer.params, 24) == 6 * (matrices + 3 * 4 * (16 + 12) * 12.5)
+    assert flops_per_token(trainer.config.model, trainer.trained_weights, 24) == 6 * (
+        matrices + 3 * 4 * (16 + 12) * 12.5
+    )
     norms = 3 * (32 + 32 + 16 + 8) + 32
-    assert active_parameters(trainer.config.model, trainer.params) == matrices + norms + 320 * 32
+    assert active_parameters(trainer.trained_weights) == matrices + norms + 320 * 32
 
 
 def test_peak_is_known_by_device_kind():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import RAGGED, on_mesh, random_weights, sizes, trainer_for
 
-from llmtrain.trainer.metrics import step_metrics
+from llmtrain.trainer.metrics import fetch_metrics, router_health
 
 
 @pytest.mark.parametrize(("mesh", "devices"), [("", 1), ("stage=2 expert=2 pipeline.repeats=1", 4)])
@@ -21,7 +21,7 @@ def test_each_layers_load_and_dead_experts_are_the_naive_models(mesh, devices):
 
     params, router = on_mesh(trainer, (params, router))
     state = trainer.new_state()._replace(params=params, router=router)
-    metrics = step_metrics(trainer.compile_step()(state, trainer.place(RAGGED))[1], trainer.config.model)
+    metrics = fetch_metrics(trainer.compile_step()(state, trainer.place(RAGGED))[1], trainer.config.model)
     expected = {"max_expert_load": busiest.max(), "dead_experts": dead.max()}
     for layer in (1, 2, 3):
         expected |= {f"max_expert_load/{layer}": busiest[layer - 1], f"dead_experts/{layer}": dead[layer - 1]}
@@ -30,5 +30,5 @@ def test_each_layers_load_and_dead_experts_are_the_naive_models(mesh, devices):
 
 def test_the_load_is_right_when_a_steps_choices_pass_int32():
     load = jnp.array([[2**30, 2**30, 2**30, 0]], jnp.int32)
-    health = trainer_for("deepseek")._router_health(load)
-    assert (health["max_expert_load"], health["dead_experts"]) == pytest.approx((4 / 3, 1))
+    (busiest,), (dead,) = router_health([load]).values()
+    assert (busiest.item(), dead.item()) == pytest.approx((4 / 3, 1))

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import sys
-from contextlib import closing
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -17,12 +16,12 @@ from corpora import in_miniature
 from formats import write
 from helpers import arguments, plan_for, sizes, trainer_for
 from pretrained import invoke as invoke_here
-from runs import files_of, opened, saved_arrays, train
+from runs import files_of, opened, saved_arrays, steps_of, train
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import CheckpointConfig
-from llmtrain.trainer import loop
 from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.loop import train_steps
 from llmtrain.trainer.store.checkpoints import Checkpoints, by_name, checksums, read_weights, restore
 from llmtrain.trainer.store.record import read_record
 from llmtrain.trainer.store.run_folder import RunFolder
@@ -71,7 +70,7 @@ def test_more_epochs_on_a_resume_set_the_steps_again_and_lose_no_token():
     assert first[-1]["learning_rate"] == pytest.approx(0.1 * 0.0076 * first[-1]["tokens"] / (8 * 24))
     with opened("train.steps=null", "data.epochs=3") as run:
         assert not run.is_finished and run.trained_tokens == [tokens]
-        assert sum(metrics["tokens"] for metrics in run.train(None)) == 2 * tokens and run.is_finished
+        assert sum(metrics["tokens"] for metrics in steps_of(run)) == 2 * tokens and run.is_finished
 
 
 def test_data_that_was_not_counted_is_trained_to_its_end_past_the_estimate(monkeypatch):
@@ -79,9 +78,9 @@ def test_data_that_was_not_counted_is_trained_to_its_end_past_the_estimate(monke
     texts = ["a" * 100] * 20 + ["b"] * 400
     job = f"data.path={write('a.jsonl', texts)}", "data.count_limit=0", "data.epochs=1", "train.steps=null"
     with in_miniature(), opened(*job) as run:
-        steps = list(run.train(None))
+        steps = steps_of(run)
     assert sum(metrics["tokens"] for metrics in steps) == 20 * 101 + 400 * 2
-    assert len(steps) > run.config.train.steps + 1 and run.is_finished
+    assert len(steps) > run.plan.config.train.steps + 1 and run.is_finished
     with in_miniature():
         assert len(train(*job, f"train.steps={len(steps) - 1}", "run.dir=limited")) == len(steps) - 1
 
@@ -90,7 +89,7 @@ def test_a_mixture_is_not_finished_while_one_source_has_tokens_left():
     paths = f"data.path=[{write('a.jsonl', TEXTS)},{write('b.jsonl', TEXTS[:4])}]", "data.weights=[1,1]"
     train(*paths, "train.steps=100", stop_at=7)
     with opened("train.steps=100", "data.epochs=1") as run:
-        list(run.train(8))
+        steps_of(run, 8)
         assert sum(run.trained_tokens) > run.trainer.plan.corpus.tokens and not run.is_finished
 
 
@@ -155,13 +154,7 @@ def test_a_run_that_never_took_a_step_may_change():
     with opened():
         pass
     with opened("model.width=64", "train.batch_size=4") as run:
-        assert run.config.optimizer.learning_rate == 0.0048
-
-
-def test_a_reader_that_leaves_early_still_gets_a_checkpoint(read_metrics):
-    with opened("train.steps=100") as run, closing(run.train(None)) as steps:
-        next(steps)
-    assert saved_steps() == [len(read_metrics("run"))] == [2]
+        assert run.plan.config.optimizer.learning_rate == 0.0048
 
 
 def change_bytes(checkpoint):
@@ -179,7 +172,7 @@ def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics
     position.write_text(position.read_text().replace('"epoch": 0', '"epoch": 1', 1))
     with opened() as run:
         assert run.step == 1 and len(run.notes) == 3
-        list(run.train(None))
+        steps_of(run)
     assert [line["loss"] for line in read_metrics("run")] == [metrics["loss"] for metrics in unbroken]
     assert RunFolder("run").saved_steps() == [1, 2, 3, 4]
     assert len(list(Path("run/checkpoints").glob("*.damaged-*"))) == 3
@@ -194,7 +187,7 @@ def test_damaged_checkpoints_are_set_aside_for_the_newest_sound_one(read_metrics
 @pytest.mark.parametrize("part", ["data/metadata", "state/manifest.ocdbt", "state/ocdbt.process_0/d/*"])
 def test_a_store_that_fails_to_answer_costs_no_checkpoint(part):
     trainer, folder = trainer_for("llama"), RunFolder("saved")
-    state = jax.tree.map(lambda x: jax.device_put(np.ones(x.shape, x.dtype), x.sharding), trainer.abstract_state)
+    state = jax.tree.map(lambda x: jax.device_put(np.ones(x.shape, x.dtype), x.sharding), trainer.state_shapes)
     with Checkpoints(folder, CheckpointConfig(keep=2), Hosts()) as checkpoints:
         for step in (1, 2):
             checkpoints.save(step, state, {"0": [step]})
@@ -203,12 +196,12 @@ def test_a_store_that_fails_to_answer_costs_no_checkpoint(part):
     file.unlink()
     file.symlink_to(file)  # an error that the superuser gets too
     with pytest.raises(UserError, match="Nothing was changed"):
-        restore(folder, trainer.abstract_state, Hosts())
+        restore(folder, trainer.state_shapes, Hosts())
     assert folder.saved_steps() == [1, 2]
 
     file.unlink()
     file.write_bytes(content[: len(content) // 2])
-    assert restore(folder, trainer.abstract_state, Hosts()).position == {"0": [1]}
+    assert restore(folder, trainer.state_shapes, Hosts()).position == {"0": [1]}
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -220,7 +213,7 @@ def test_a_full_disk_under_tensorboard_ends_the_run_and_does_not_hang_it():
             if Path(file.path).parent == Path("run/tensorboard").resolve()
         ]
         os.dup2(full.fileno(), events.fd)
-        list(run.train(None))
+        steps_of(run)
 
 
 def test_checksums_are_as_documented_on_any_mesh():
@@ -255,7 +248,7 @@ def test_a_folder_from_another_tool_or_a_later_release_is_refused():
     ],
 )
 def test_the_stored_names_of_the_optimizers_state_do_not_follow_a_change_in_optax(optimizer, adam, others):
-    state = trainer_for("llama", f"optimizer.name={optimizer}").stored_state
+    state = trainer_for("llama", f"optimizer.name={optimizer}").stored_shapes
     weights = "|".join(state.params)
     kinds = {re.sub(rf"\.({weights})$", "", name) for name in by_name(state) if name.startswith("optimizer")}
     assert kinds == {f"optimizer.{kind}" for kind in [f"{adam}.count", f"{adam}.mu", f"{adam}.nu", *others]}
@@ -266,13 +259,12 @@ def test_a_read_error_saves_before_it_stops(monkeypatch):
     path = write("a.jsonl", TEXTS * 20)
     job = f"data.path={path}", "data.count_limit=0", "train.steps=1000"
     with pytest.raises(UserError, match="changed while"), in_miniature(), opened(*job) as run:
-        for _ in run.train(None):
-            write(path, TEXTS[:1])
+        train_steps(run, None, lambda _: write(path, TEXTS[:1]))
     assert saved_steps() == [run.step]
 
 
 def test_mfu_is_logged_where_the_peak_is_known(monkeypatch):
-    monkeypatch.setattr(loop, "peak_flops", lambda kind: 1e12)
+    monkeypatch.setattr("llmtrain.trainer.plan.flops.peak_flops", lambda kind: 1e12)
     (metrics,) = train("train.steps=1", devices=2)
     assert metrics["mfu"] == pytest.approx(8 * 24 * 163_200 / metrics["step_seconds"] / 2e12)
 
@@ -281,21 +273,21 @@ def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight():
     trainer = trainer_for("deepseek")
     rng = np.random.default_rng(0)
     state = jax.tree.map(
-        lambda x: jax.device_put(rng.normal(size=x.shape).astype(x.dtype), x.sharding), trainer.abstract_state
+        lambda x: jax.device_put(rng.normal(size=x.shape).astype(x.dtype), x.sharding), trainer.state_shapes
     )
     folder = RunFolder("saved")
     with Checkpoints(folder, CheckpointConfig(keep=1), Hosts()) as checkpoints:
         checkpoints.save(1, state, {"0": [1, 2, 3, 4]})
-    restored, position, _ = restore(folder, trainer.abstract_state, Hosts())
+    restored, position, _ = restore(folder, trainer.state_shapes, Hosts())
     jax.tree.map(np.testing.assert_array_equal, restored, state)
     assert position == {"0": [1, 2, 3, 4]}
     assert {"step", "router.moe_layers.mlp.router.bias", "optimizer.adam.mu.embedding"} < set(by_name(state))
 
     for other, message in {"model.tie_embeddings=true": "absent in this", "model.layers=4": r"\(2, .* there"}.items():
         with pytest.raises(UserError, match=message):
-            restore(folder, trainer_for("deepseek", other).abstract_state, Hosts())
+            restore(folder, trainer_for("deepseek", other).state_shapes, Hosts())
     with pytest.raises(UserError, match="absent there"):
-        restore(folder, trainer.abstract_state._replace(router=trainer.abstract_state.params | state.router), Hosts())
+        restore(folder, trainer.state_shapes._replace(router=trainer.state_shapes.params | state.router), Hosts())
 
 
 def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
@@ -303,7 +295,7 @@ def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
     stored = json.loads(Path("run/run.json").read_text())
     del stored["identity"]["model"]["tie_embeddings"]  # as if the key were newer than the run
     Path("run/run.json").write_text(json.dumps(stored))
-    wanted = by_name(trainer_for("llama", devices=4).stored_state)
+    wanted = by_name(trainer_for("llama", devices=4).stored_shapes)
     wanted = {name: like for name, like in wanted.items() if name.startswith("params.")}
     with opened() as run:
         arrays = read_weights(RunFolder("run"), wanted, 1)
@@ -344,7 +336,7 @@ def test_a_finished_run_keeps_its_record_and_a_resumed_one_lists_its_changes():
     train(*sizes("tensor=2"), devices=2)
     before = files_of("run")
     with opened("optimizer.weight_decay=0", "train.steps=3") as run:
-        assert not list(run.train(None))
+        assert not steps_of(run)
     assert {path: content for path, content in files_of("run").items() if "logs" not in path.parts} == {
         path: content for path, content in before.items() if "logs" not in path.parts
     }

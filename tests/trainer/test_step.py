@@ -4,11 +4,21 @@ import numpy as np
 import pytest
 from against_naive import assert_matches_naive
 from corpora import corpus_of
-from helpers import RAGGED, assert_close, random_batch, random_weights, trainer_for
+from helpers import (
+    RAGGED,
+    assert_close,
+    assert_each_matrix_close,
+    on_mesh,
+    random_batch,
+    random_weights,
+    sizes,
+    trainer_for,
+)
 
 from llmtrain.data.packing import pack
 from llmtrain.data.validation import sampled_batches
 from llmtrain.models.kernels import choice
+from llmtrain.trainer.runtime.backend import compiler_options
 
 
 @pytest.mark.parametrize(
@@ -24,12 +34,37 @@ from llmtrain.models.kernels import choice
     ],
 )
 def test_loss_and_gradients_match_the_naive_model(family, devices, overrides, monkeypatch):
-    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles((8, 8), loss=20, experts=16, experts_together=2))
+    monkeypatch.setattr(choice, "CPU_TILES", choice.Tiles(8, 8, loss=20, experts=16, experts_together=2))
     assert_matches_naive(trainer_for(family, *overrides.split(), devices=devices), RAGGED)
 
 
 def test_bfloat16_is_near_the_naive_model():
     assert_matches_naive(trainer_for("llama", "train.dtype=bfloat16"), RAGGED, 1e-3, 5e-2)
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "mesh"),
+    [
+        ("llama", 4, "tensor=2"),
+        ("deepseek", 4, "expert=2"),
+        ("deepseek", 8, "custom_mesh_and_rule=ds3-large-pp stage=2 expert=2"),
+    ],
+)
+def test_bfloat16_on_a_mesh_is_near_the_naive_model_in_every_matrix(family, devices, mesh):
+    """Rounding may change a token's experts, which is no fault. So the biases settle each layer's choice."""
+    trainer = trainer_for(family, "train.dtype=bfloat16", *sizes(mesh), devices=devices)
+    params, router = random_weights(trainer)
+    router = {name: 10 * np.float32([[1, 0, 0, 0, 0, 1, 0, 0], [0, 0, 0, 0, 0, 0, 1, 1]]) for name in router}
+
+    def objective(params):
+        loss, balance, _ = naive.losses(params | router, RAGGED, trainer.config.model)
+        return loss + balance, loss
+
+    expected, loss = jax.jit(jax.grad(objective, has_aux=True))(params)
+    gradients = jax.jit(trainer.gradients, compiler_options=compiler_options(trainer.compute))
+    grads, sums = jax.block_until_ready(gradients(*on_mesh(trainer, (params, router)), trainer.place(RAGGED)))
+    assert_close(sums.loss / sums.weight, loss, 1e-3)
+    assert_each_matrix_close(trainer, jax.jit(trainer.placement.to_stored)(grads), expected, 5e-2)
 
 
 def test_microbatches_of_1_100_and_0_tokens_give_the_gradient_of_one_batch():
@@ -54,7 +89,7 @@ def test_steps_follow_adamw_written_by_hand():
             update = first[name] / (1 - 0.9**count) / (np.sqrt(second[name] / (1 - 0.95**count)) + 1e-4)
             params[name] = params[name] - rate * (update + (0 if "norm" in name else 0.1 * params[name]))
         state, metrics = step(state, trainer.place(RAGGED))
-        assert_close((metrics["grad_norm"], metrics["learning_rate"]), (norm, rate), 1e-5)
+        assert_close((metrics.scalars["grad_norm"], metrics.scalars["learning_rate"]), (norm, rate), 1e-5)
     assert_close(state.params, params, 1e-5)
 
 
@@ -74,7 +109,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
     state.params["embedding"] = state.params["embedding"].at[RAGGED.inputs[0, 0]].set(np.inf)
     before = jax.tree.map(np.array, state[1:])
     state, metrics = trainer.compile_step()(state, trainer.place(RAGGED))
-    assert metrics["skipped"] and state.step == 1
+    assert metrics.scalars["skipped"] and state.step == 1
     jax.tree.map(np.testing.assert_array_equal, state[1:], before)
 
 
@@ -95,7 +130,7 @@ def test_validation_loss_is_the_mean_over_documents_for_any_batch_and_hosts(batc
     corpus = corpus_of(texts)
     by_host = [sampled_batches(corpus, trainer.config, rows)[0] for rows in np.split(np.arange(batch_size), hosts)]
     batches = [jax.tree.map(lambda *parts: np.concatenate(parts), *step) for step in zip(*by_host, strict=True)]
-    state = trainer.abstract_state._replace(params=params, router=router)
+    state = trainer.state_shapes._replace(params=params, router=router)
 
     documents = [np.array([256, *text.encode(), 257]) for text in texts]
     alone = pack([[ids[start : start + 25]] for ids in documents for start in range(0, len(ids) - 1, 24)], 24)

@@ -1,37 +1,15 @@
 """The answer to whether a job compiles, fits and is sharded well. JAX loads only in the compiler's process."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from llmtrain.presets.errors import UserError, first_line
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.aot.isolation import run_isolated
+from llmtrain.trainer.aot.report import CompileReport
 
 RESHARDING = re.compile(r"Involuntary full rematerialization.*", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class CompileReport:
-    topology: str
-    backend: str  # the platform whose compiler answered
-    ok: bool
-    error: str | None = None
-    fits: bool | None = None
-    peak_bytes_per_device: int | None = None
-    capacity_bytes_per_device: int | None = None
-    state_bytes_per_device: int | None = None
-    memory: dict[str, int] = field(default_factory=dict)  # the parts of the peak
-    collectives: list[dict[str, Any]] = field(default_factory=list)
-    replicated: list[dict[str, Any]] = field(default_factory=list)
-    resharding: list[dict[str, str]] = field(default_factory=list)
-    parameters: int | None = None
-    active_parameters: int | None = None
-    flops_per_step: float | None = None
-    compiler: str | None = None
-    estimates: dict[str, str] = field(default_factory=dict)  # for each figure that is not the target compiler's, why
-    compile_seconds: float | None = None
 
 
 def check_compile(config: Config, topology: Topology, attached: bool = False) -> CompileReport:

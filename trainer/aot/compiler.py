@@ -14,13 +14,13 @@ from llmtrain.presets.errors import UserError, first_line
 from llmtrain.presets.hardware import Chip, Topology
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.aot.absent_devices import EXTRAS, describe_devices, has_compiler
-from llmtrain.trainer.aot.compile_check import CompileReport
 from llmtrain.trainer.aot.program_text import read_collectives
+from llmtrain.trainer.aot.report import CompileReport
 from llmtrain.trainer.plan.flops import active_parameters, all_parameters, flops_per_token
 from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.plan.tensors import replicated_tensors
 from llmtrain.trainer.plan.without_data import plan_without_data
-from llmtrain.trainer.planner.costs import divide_job
+from llmtrain.trainer.planner.costs import device_costs
 from llmtrain.trainer.planner.memory import estimate_memory
 from llmtrain.trainer.runtime.backend import make_compute
 from llmtrain.trainer.runtime.devices import MAX_SIMULATED_DEVICES, local_devices, simulate_devices
@@ -52,8 +52,8 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
         return replace(report, error=message)
 
     memory = {
-        "weights": _shard_bytes(trainer.abstract_state.params, trainer.abstract_state.router),
-        "optimizer": _shard_bytes(trainer.abstract_state.optimizer),
+        "weights": _shard_bytes(trainer.state_shapes.params, trainer.state_shapes.router),
+        "optimizer": _shard_bytes(trainer.state_shapes.optimizer),
     }
     state = sum(memory.values())
     if target == backend:
@@ -62,7 +62,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
         outputs = usage.output_size_in_bytes - usage.alias_size_in_bytes  # the new state overwrites the old
         peak = usage.argument_size_in_bytes + usage.temp_size_in_bytes + outputs
     else:
-        peak = estimate_memory(divide_job(plan.config, plan.layout, trainer.params), plan.config, plan.schedule)
+        peak = estimate_memory(device_costs(plan.config, plan.layout, trainer.weights), plan.config, plan.schedule)
         report.estimates.update(
             peak_bytes_per_device=f"from the planner's model. Install llmtrain[{EXTRAS[target]}] for the compiler's",
             collectives="as partitioned for CPUs, which send weights and sums in float32, not bfloat16",
@@ -70,7 +70,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
     collectives = read_collectives(compiled.as_text() or "", dict(trainer.compute.mesh.shape))
     if config.model.moe and expert_axes(plan.layout).experts:
         report.estimates.setdefault("collectives", "with the experts' exchange as one round of full buffers")
-    lowered = f", after lowering for {target.upper()}" * (target != backend)
+    lowered = "" if target == backend else f", after lowering for {target.upper()}"
     return replace(
         report,
         ok=True,
@@ -102,9 +102,10 @@ def lower_for(chip: Chip, plan: Plan) -> jax.stages.Lowered:
     """Shows that the target's kernels accept the job's shapes, which is as far as one gets without its compiler."""
     trainer = Trainer(plan)
     simulated = trainer.compute.mesh
-    device = AbstractDevice(chip.kind, {0: None, 2: 1, 3: 2}[chip.torus], chip.platform)  # a TPU's cores
+    cores = {0: None, 2: 1, 3: 2}[chip.torus]  # TPUs in a torus of 2 dimensions have one core, and of 3 have two
+    device = AbstractDevice(chip.kind, cores, chip.platform)
     mesh = AbstractMesh(simulated.axis_sizes, simulated.axis_names, simulated.axis_types, abstract_device=device)
-    trainer.compute = trainer.placement.compute = make_compute(plan, mesh)
+    trainer.compute = trainer.placement.compute = make_compute(plan.config, plan.layout, plan.schedule, mesh)
     trainer.batch_sharding = trainer.compute.sharding((plan.layout.data_axes,))
     with use_abstract_mesh(mesh):
         return trainer.trace_step().lower(lowering_platforms=(EXTRAS[chip.platform],))
@@ -125,10 +126,10 @@ def _counted(trainer: Trainer, topology: Topology, capacity: int) -> CompileRepo
         trainer.device.platform,
         ok=False,
         capacity_bytes_per_device=capacity,
-        replicated=replicated_tensors(trainer.plan, trainer.variables)[:SHOWN_REPLICATED],
-        parameters=all_parameters(trainer.params),
-        active_parameters=active_parameters(model, trainer.params),
-        flops_per_step=flops_per_token(model, trainer.params, train.seq_len) * train.rows * train.seq_len,
+        replicated=replicated_tensors(trainer.plan, trainer.weights)[:SHOWN_REPLICATED],
+        parameters=all_parameters(trainer.weights),
+        active_parameters=active_parameters(trainer.weights),
+        flops_per_step=flops_per_token(model, trainer.weights, train.seq_len) * train.rows * train.seq_len,
         estimates={"flops_per_step": "counted from the model's shapes, without recomputation or masked scores"},
     )
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmtrain.presets.rules import MeshAxes
+from llmtrain.trainer.planner.network import sent_fraction
 
 KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute"
 COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
@@ -24,11 +25,6 @@ class Collective:
     bytes_per_step: int  # that one device sends
 
 
-def sent_share(kind: str, group: int) -> float:
-    """What a device sends in a ring, as a share of the whole array: the gathered one, or the one before a scatter."""
-    return 1 if kind == "collective-permute" else (group - 1) / group * (2 if kind == "all-reduce" else 1)
-
-
 def read_collectives(program: str, mesh: dict[str, int]) -> list[Collective]:
     """Largest first. A loop counts once for each trip, or just once if only the data decides their number."""
     found = COMPUTATION.findall(program)
@@ -41,7 +37,7 @@ def read_collectives(program: str, mesh: dict[str, int]) -> list[Collective]:
         if axes := tuple(axis for axis, place in zip(mesh, places, strict=True) if (place != place[:, :1]).any()):
             whole = operand_bytes * (groups.shape[1] if kind == "all-gather" else 1)
             calls[kind, axes] += trips
-            sent[kind, axes] += round(trips * whole * sent_share(kind, groups.shape[1]))
+            sent[kind, axes] += round(trips * whole * sent_fraction(kind, groups.shape[1]))
     return [Collective(*key, calls[key], size) for key, size in sent.most_common()]
 
 

@@ -1,6 +1,7 @@
 """The signals that ask a job to save and stop."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def on_stop_signals(handle: Callable[[int], None], once: bool) -> Iterator[None]:
-    """With `once`, a second signal has its usual effect."""
+    """With `once`, a second signal has its usual effect. Only the main thread can handle signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
 
     def restore_handlers() -> None:
         for number, handler in previous.items():

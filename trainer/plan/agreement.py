@@ -8,6 +8,8 @@ from typing import Any
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import ModelFiles
+from llmtrain.presets.keys import keys_with
+from llmtrain.presets.marks import Tag
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.retry import retried_at
 from llmtrain.trainer.cluster.hosts import Hosts
@@ -16,9 +18,6 @@ from llmtrain.trainer.store.record import differences, versions
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import find_run
 
-# Hosts may keep things in different places. The contents of the data and the tokenizer are compared instead.
-PLACES = {"run.dir", "run.compile_cache", "custom_mesh_and_rule", "model.init_from", "model.name", "run.parent"}
-PLACES |= {"data.cache_dir", "data.path", "data.eval_path", "data.tokenizer"}
 SAMPLES, SAMPLE_BYTES = 16, 4096  # from each file of weights
 SECONDS_TO_APPEAR = 60  # a network file system may take this long to show a new file
 
@@ -30,7 +29,8 @@ def check_same_job(plan: Plan, stop_at: int | None, hosts: Hosts) -> None:
     job: dict[str, Any] = {"finds a run in run.dir": bool(run_dir) and RunFolder(str(run_dir)).is_run()}
     job |= dict([*flatten(record.identity), *flatten(versions(), "version of ")])
     job |= {"model.init_from": _first_weights(plan), "first step": plan.past.step + 1}
-    job |= {key: value for key, value in flatten(record.config) if key not in PLACES}
+    places = keys_with(Tag.MAY_DIFFER_BY_HOST)
+    job |= {key: value for key, value in flatten(record.config) if key not in places}
     job |= {"data.eval_path": plan.validation and plan.validation.fingerprint(), "mesh": plan.layout.mesh}
     job = json.loads(json.dumps(job | {"--stop-at": stop_at}))
     own = differences(hosts.from_first(job), job, "{} on host 0, but {}")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from llmtrain.data.corpus import Corpus, Source, split_fingerprint
 from llmtrain.data.lanes import SourcePosition
 from llmtrain.data.sharding import Cuts, cut_into_shares
+from llmtrain.presets.keys import data_keys, keys_with
+from llmtrain.presets.marks import Change, Tag
 from llmtrain.presets.schema import Config
 from llmtrain.presets.validate import validate
-from llmtrain.trainer.plan.run_length import Origin
-from llmtrain.trainer.plan.settings import LAUNCH_KEYS, inherited
+from llmtrain.trainer.plan.settings import inherited
 from llmtrain.trainer.store.migrations import (
     equal_row_cuts,
     upgrade_shares,
@@ -20,11 +21,9 @@ from llmtrain.trainer.store.migrations import (
 )
 from llmtrain.trainer.store.progress import read_stored_progress
 from llmtrain.trainer.store.rates import RateSchedule
-from llmtrain.trainer.store.record import Record, read_record, record_of
+from llmtrain.trainer.store.record import Origin, Record, read_record, record_of
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import Checkpoint
-
-READING_KEYS = {"text_rows", "use_masks", "mark_ids", "token_dtype"}
 
 
 class Past(NamedTuple):
@@ -68,7 +67,7 @@ class Handover:
     def later_changes(self) -> list[tuple[int, str]]:
         """Those that the parent made after the checkpoint, which the phase inherits. Each comes with its step."""
         changes = [change for change in self.record.changes if change.step >= self.checkpoint.step]
-        not_inherited = (*LAUNCH_KEYS, "devices")
+        not_inherited = (*keys_with(Change.EACH_LAUNCH), "devices")
         return [(step, line) for step, lines in changes for line in lines if not line.startswith(not_inherited)]
 
     @cached_property
@@ -117,7 +116,9 @@ class Handover:
         recorded, is_version_1 = self._fingerprints[number], self.record.cuts is None
         # Otherwise the fingerprint is of the files, not of the tokens that these settings make of them.
         if not source.counted or is_version_1:
-            ours, theirs = (each.data.model_dump(include=READING_KEYS) for each in (self.config, self.parent))
+            ours, theirs = (
+                each.data.model_dump(include=data_keys(Tag.CHANGES_TOKENS)) for each in (self.config, self.parent)
+            )
             if (ours, column) != (theirs, self.parent.data.columns[number]):
                 return False
         if is_version_1:

@@ -14,14 +14,16 @@ from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.models.huggingface.config import to_fields
 from llmtrain.models.parallel.schedule import Schedule, plan_schedule
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.keys import is_under, keys_with
 from llmtrain.presets.layout import Layout, resolve_layout
+from llmtrain.presets.marks import Change
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.preset_file import Settings
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.plan.batch_size import batch_shards, fit_batch
-from llmtrain.trainer.plan.lineage import READING_KEYS, Past, find_past
+from llmtrain.trainer.plan.lineage import Past, find_past
 from llmtrain.trainer.plan.run_length import RunLength, run_length
 from llmtrain.trainer.store.migrations import EQUAL_ROWS_WARNING
 from llmtrain.trainer.store.rates import RateSchedule, continued
@@ -46,6 +48,7 @@ class Plan:
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
     length: RunLength
     past: Past
+    objective: str | None = None  # the name of the user's own
 
     @property
     def cuts(self) -> Cuts:
@@ -58,6 +61,12 @@ class Plan:
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self.data_notes, *self.warnings)
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """What the run keeps a copy of. Token ids from an unnamed tokenizer leave none."""
+        is_unnamed = self.corpus and self.corpus.holds_ids and not self.tokenizer.marks_ids
+        return {} if is_unnamed else self.tokenizer.files
 
     def record(self) -> Record:
         return Record(
@@ -74,18 +83,15 @@ class Plan:
 
     def _identity(self) -> dict[str, Any]:
         """What must stay the same for a checkpoint's weights and data position to keep their meaning."""
-        config = self.config
-        return {
-            "model": config.model.model_dump(mode="json", exclude={"name", "max_length"}),
-            "optimizer.name": config.optimizer.name,
-            "run.seed": config.run.seed,
-            "train.batch_size": config.train.batch_size,
-            "train.seq_len": config.train.seq_len,
+        config, may_change = self.config, keys_with(Change.ON_RESUME, Change.EACH_LAUNCH)
+        settings = flatten(config.model_dump(mode="json"))
+        identity = {key: value for key, value in settings if not is_under(key, may_change)}
+        return identity | {
+            # Files may move, so their contents stand in for their paths.
             "data.tokenizer": self.tokenizer.fingerprint,
-            "data.column": list(config.data.columns),
-            "data.weights": config.data.weights and list(config.data.weights),
-            "data": config.data.model_dump(mode="json", include=READING_KEYS),
             "data.path": self.corpus.fingerprint() if self.corpus else [SYNTHETIC],
+            "data.column": list(config.data.columns),
+            "objective": self.objective,
         }
 
 

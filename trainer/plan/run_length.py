@@ -1,24 +1,16 @@
 """How many steps a run takes, and how often it goes over each source."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.sharding import Cuts, ceil_div, steps_for_epochs
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import Config
+from llmtrain.trainer.store.record import Origin
 
 DEFAULT_STEPS = 300
 MAX_STEPS = 2**31 - 1
-
-
-class Origin(NamedTuple):
-    """How far training had come when the batches took their present shape and data. Only a phase's is not zero."""
-
-    step: int = 0
-    tokens: int = 0
-    trained: Sequence[int] = ()  # the tokens taken by then from each of the present sources
 
 
 class RunLength(NamedTuple):

@@ -5,26 +5,24 @@ from collections.abc import Sequence
 from llmtrain.models.huggingface.config import differences, read_model_config
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
-from llmtrain.presets.preset_file import RULE_FILE_KEYS, Settings
+from llmtrain.presets.keys import data_keys, keys_with
+from llmtrain.presets.marks import Change, Tag
+from llmtrain.presets.preset_file import Settings
 from llmtrain.presets.resolve import flatten, merge_settings
-from llmtrain.presets.schema import TOKENIZER_KEYS, Config, ModelConfig, RunConfig
+from llmtrain.presets.schema import Config, ModelConfig, RunConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.store.record import Record, read_record, record_of
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import Checkpoint, find_checkpoint, find_run, names_a_checkpoint
 
-# These belong to a launch, not to a run: a resumed run does not inherit them.
-LAUNCH_KEYS = (*RULE_FILE_KEYS, "custom_mesh_and_rule", "parallelism", "dcn_parallelism", "pipeline")
-LAUNCH_RUN_KEYS = ("dir", "compile_cache", "profile_at")
-# With other values of these, the weights keep their shapes and can be trained on.
-ROPE = ("rope",)
-ROUTING = ("moe.top_k", "moe.groups", "moe.top_groups", "moe.normalize_gates", "moe.routed_scale")
-
 
 def inherited(record: Record) -> Settings:
-    stored = {key: value for key, value in record.config.items() if key not in LAUNCH_KEYS}
+    """The settings that a resume or a phase starts from."""
+    of_one_launch = keys_with(Change.EACH_LAUNCH)
+    stored = {key: value for key, value in record.config.items() if key not in of_one_launch}
+    stored["run"] = {name: value for name, value in stored.get("run", {}).items() if f"run.{name}" not in of_one_launch}
     stored["train"] = stored.get("train", {}) | {"steps": record.given_steps}
-    return stored | {"run": {key: value for key, value in stored.get("run", {}).items() if key not in LAUNCH_RUN_KEYS}}
+    return stored
 
 
 def resolve_run(presets: Sequence[str], overrides: Sequence[str]) -> RunConfig:
@@ -60,10 +58,11 @@ def resolve_around(
     presets: Sequence[str],
     overrides: Sequence[str],
     stored: Settings,
-    changeable: Sequence[str] = ROPE,
+    is_phase: bool = False,
 ) -> Config:
-    """For a `model` whose weights exist. RoPE may change, as when a context is extended; the shape may not."""
+    """For a `model` whose weights exist. Only the settings that the schema marks as fit for that may change."""
     config = validate(merge_settings(presets, overrides, stored, model.model_dump()))
+    changeable = keys_with(Change.WHEN_LOADING, Change.IN_A_PHASE) if is_phase else keys_with(Change.WHEN_LOADING)
     if changes := differences(config.model, model, but=changeable):
         raise UserError(f"The weights of {source} cannot have {changes[0]}. Leave out that setting or model preset.")
     return config
@@ -103,7 +102,7 @@ def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> tuple[R
 
 def _resolve_phase(parent: str, presets: Sequence[str], overrides: Sequence[str], stored: Settings) -> Config:
     model = validate({"model": stored["model"]}).model
-    config = resolve_around(model, parent, presets, [*overrides, f"run.parent={parent}"], stored, (*ROPE, *ROUTING))
+    config = resolve_around(model, parent, presets, [*overrides, f"run.parent={parent}"], stored, is_phase=True)
     source = config.model.init_from
     if source != model.init_from and not (source and model.init_from and _is_same_source(source, model.init_from)):
         raise UserError(f"The weights come from {parent}, so leave out model.init_from.")
@@ -122,7 +121,7 @@ def _open_source(source: str, known: str | None) -> tuple[str, ModelConfig, Sett
         return source, read_model_config(source), {"tokenizer": source}
     checkpoint = run.checkpoint()
     trained = validate(inherited(record_of(checkpoint)))
-    tokenizer = trained.data.model_dump(mode="json", include=TOKENIZER_KEYS)
+    tokenizer = trained.data.model_dump(mode="json", include=data_keys(Tag.CHOOSES_TOKENIZER))
     if tokenizer["tokenizer"] == "bytes":  # as the default, it is refused for a vocabulary of another tokenizer's ids
         tokenizer["tokenizer"] = None
     return str(checkpoint), trained.model.model_copy(update={"init_from": str(checkpoint)}), tokenizer

@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from llmtrain.models.parallel.sharding import Tensor, context_axes
 from llmtrain.presets.errors import UserError
@@ -13,14 +13,17 @@ from llmtrain.presets.rules import KNOWN_NAMES, RELATIVES, MeshAxes, Rule, witho
 from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.plan.tensors import describe_activations, describe_weights
 
+if TYPE_CHECKING:
+    from llmtrain.models.weights import Weights
+
 MOST_REPLICATED = 0.02
 TYPO_LIKENESS = 0.75  # "fsbp" to "fsdp"; "attn_dp" and "attn_dp_expert" are further apart
 
 Suspicion = tuple[MeshAxes, str]  # axes that seem meant for a dimension, and why it does not get them
 
 
-def check_sharding(plan: Plan, variables: dict[str, Any]) -> None:
-    weights = describe_weights(plan, variables)
+def check_sharding(plan: Plan, described: "Weights") -> None:
+    weights = describe_weights(plan, described)
     tensors = weights + describe_activations(plan)
     _check_spelling(plan, tensors)
     for tensor in weights:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from flax import nnx
-
 from llmtrain.models.decoder import Decoder
-from llmtrain.models.parallel.schedule import Schedule, plan_schedule, staged_stack
-from llmtrain.models.weights import named_variables
+from llmtrain.models.parallel.schedule import Schedule, plan_schedule
+from llmtrain.models.pattern import pipelined_stack
+from llmtrain.models.weights import weights_of
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.layout import resolve_layout
@@ -23,9 +23,10 @@ from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.plan.sharding_check import check_division, check_sharding
 from llmtrain.trainer.plan.tensors import describe_activations, describe_weights
 from llmtrain.trainer.plan.without_data import plan_without_data
-from llmtrain.trainer.planner.costs import divide_job
+from llmtrain.trainer.planner.costs import Costs, device_costs
 from llmtrain.trainer.planner.memory import estimate_memory
-from llmtrain.trainer.planner.step_time import Network, step_seconds
+from llmtrain.trainer.planner.network import Network
+from llmtrain.trainer.planner.step_time import step_seconds
 
 MARGIN = 0.9  # of a device's capacity; the rest is for the memory model's error
 BEAM = 12
@@ -55,25 +56,24 @@ class Planner:
         alone = _changed(config, {"parallelism": {}, "dcn_parallelism": {}}, batch_size=None)
         self.alone = plan_without_data(alone, 1)
         accumulation_steps = config.train.grad_accum if "train.grad_accum" in pinned else 1
-        rows = config.train.batch_size or topology.devices * accumulation_steps * -(
-            -DEFAULT_BATCH_SIZE // topology.devices
-        )
+        rows_a_device = accumulation_steps * ceil_div(DEFAULT_BATCH_SIZE, topology.devices)
+        rows = config.train.batch_size or topology.devices * rows_a_device
         slices = config.dcn_parallelism
         if topology.chip.torus and not slices and topology.nodes > 1:
             slices = {config.mesh_axes[0]: topology.nodes}
         self.config = _changed(self.alone.config, {"dcn_parallelism": slices}, batch_size=rows)
-        self.params = named_variables(Decoder(self.config.model), nnx.Param)
+        self.weights = weights_of(Decoder(self.config.model))
         self.fixed = {axis: n for axis, n in config.parallelism.items() if n != -1 and f"parallelism.{axis}" in pinned}
         self.axes = self._distinct_axes()
         self.schedules = cache(self._schedules)
         self.refusal = ""  # why the first mesh that was refused could not be used
 
     def estimate(self, plan: Plan) -> Candidate:
-        return self._estimate(plan, divide_job(plan.config, plan.layout, self.params), self._network(plan))
+        return self._estimate(plan, device_costs(plan.config, plan.layout, self.weights), self._network(plan))
 
     def model_flops(self) -> float:
         train = self.config.train
-        return flops_per_token(self.config.model, self.params, train.seq_len) * train.rows * train.seq_len
+        return flops_per_token(self.config.model, self.weights, train.seq_len) * train.rows * train.seq_len
 
     def overrides(self, candidate: Candidate) -> list[str]:
         """What accumulation_steps the given config into the candidate's."""
@@ -130,7 +130,7 @@ class Planner:
 
     def _distinct_axes(self) -> list[str]:
         """The axes to size: those that split something in this model, less those that only repeat an earlier one."""
-        tensors = describe_weights(self.alone, self.params) + describe_activations(self.alone)
+        tensors = describe_weights(self.alone, self.weights) + describe_activations(self.alone)
         names = {name for tensor in tensors for name in tensor.logical}
         rules = [rule for rule in self.alone.layout.rules if rule.name in names]
         free = [axis for axis in self.config.mesh_axes if axis not in self.fixed]
@@ -144,7 +144,7 @@ class Planner:
         try:
             plan = replace(self.alone, config=config, layout=resolve_layout(config, self.topology.devices))
             best = min(self._settings(plan), key=self._score)
-            check_division(best.plan, describe_weights(best.plan, self.params) + describe_activations(best.plan))
+            check_division(best.plan, describe_weights(best.plan, self.weights) + describe_activations(best.plan))
         except UserError as error:
             self.refusal = self.refusal or str(error)
             return None
@@ -159,10 +159,10 @@ class Planner:
             pipeline = pipeline.model_copy(update={"microbatches": None})
         config = _changed(config, {"pipeline": pipeline}, grad_accum=least)
         fit_batch(config, layout)
-        shares, network = divide_job(config, layout, self.params), self._network(plan)
+        costs, network = device_costs(config, layout, self.weights), self._network(plan)
         rows = train.rows // batch_shards(config, layout.inside_a_stage())
         stages = layout.get_mesh_axes_size(layout.stage_axes)
-        if stages > config.model.stacks[staged_stack(config.model)]:
+        if stages > pipelined_stack(config.model).blocks:
             raise UserError(f"{stages} stages are more than the model has layers.")
         unit = fit_batch(_changed(config, {}, batch_size=None), layout, least=1)
         accumulation_steps = [least] if "train.grad_accum" in self.pinned else _divisors(train.rows // unit)
@@ -171,13 +171,13 @@ class Planner:
             setting = _changed(config, {}, grad_accum=count, remat=remat)
             schedules = self.schedules(stages, rows // count, pipeline.microbatches)
             options = (
-                self._estimate(replace(plan, config=setting, schedule=each), shares, network) for each in schedules
+                self._estimate(replace(plan, config=setting, schedule=each), costs, network) for each in schedules
             )
             return min(options, key=self._score)
 
         for remat in [train.remat] if "train.remat" in self.pinned else ["minimal", "full"]:
             yield (first := best(remat, accumulation_steps[0]))
-            if not self.fits(first):  # a second turn adds a sum of gradients; from there on, each saves memory
+            if not self.fits(first):  # accumulating costs a sum of gradients; from 2 on, more steps save memory
                 enough = bisect.bisect_left(
                     accumulation_steps, True, 1, key=lambda count: self.fits(best(remat, count))
                 )
@@ -194,15 +194,13 @@ class Planner:
     def _network(self, plan: Plan) -> Network:
         return Network(plan.layout, self.topology.chip)
 
-    def _estimate(self, plan: Plan, shares: dict[str, Any], network: Network) -> Candidate:
+    def _estimate(self, plan: Plan, costs: Costs, network: Network) -> Candidate:
         config, schedule = plan.config, plan.schedule
-        return Candidate(
-            plan, estimate_memory(shares, config, schedule), step_seconds(shares, config, schedule, network)
-        )
+        return Candidate(plan, estimate_memory(costs, config, schedule), step_seconds(costs, config, schedule, network))
 
     def _is_allowed(self, candidate: Candidate) -> bool:
         try:
-            check_sharding(candidate.plan, self.params)
+            check_sharding(candidate.plan, self.weights)
         except UserError as error:
             self.refusal = str(error)
             return False

@@ -8,7 +8,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from llmtrain.models.kernels.choice import fused_kernels, portable_kernels
 from llmtrain.models.parallel.compute import Compute
-from llmtrain.trainer.plan.plan import Plan
+from llmtrain.models.parallel.schedule import Schedule
+from llmtrain.presets.layout import Layout
+from llmtrain.presets.schema import Config
 from llmtrain.trainer.runtime.kernel_check import without_faulty
 
 CPU_OPTIONS = {
@@ -34,16 +36,17 @@ GPU_OVERLAP = {
 }
 
 
-def make_compute(plan: Plan, mesh: Mesh | AbstractMesh) -> Compute:
-    train, device = plan.config.train, mesh.abstract_mesh.abstract_device
+def make_compute(config: Config, layout: Layout, schedule: Schedule | None, mesh: Mesh | AbstractMesh) -> Compute:
+    train, device = config.train, mesh.abstract_mesh.abstract_device
     assert device, "a mesh knows its kind of device"
-    kernels = portable_kernels(platform := device.platform)
-    compute = Compute(mesh, plan.layout, plan.schedule, platform, kernels, train.dtype, train.remat, train.scan_layers)
+    platform = device.platform
+    kernels = portable_kernels(platform)
+    compute = Compute(mesh, layout, schedule, platform, kernels, train.dtype, train.remat, train.scan_layers)
     if platform == "cpu" or train.kernels == "portable" or train.dtype == "float32":
         return compute
     kernels = fused_kernels(platform)
-    if isinstance(mesh, Mesh) and mesh.devices.flat[0] in jax.devices():  # not only described
-        kernels = without_faulty(kernels, compute, plan.config.model)
+    if isinstance(mesh, Mesh) and mesh.devices.flat[0] in jax.devices():  # they are here, and not only described
+        kernels = without_faulty(kernels, compute, config.model)
     return replace(compute, kernels=kernels)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,27 +11,32 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import multihost_utils
 
-from llmtrain.models.kernels.choice import Kernels
+from llmtrain.models.kernels.interface import AllToAll, AttentionKernel, ExpertsKernel, Kernels
+from llmtrain.models.layers.attention import causal_mask
 from llmtrain.models.parallel.compute import Compute
 from llmtrain.models.parallel.sharding import expert_axes
+from llmtrain.models.pattern import AttentionKind, layer_kinds
 from llmtrain.presets.errors import first_line
 from llmtrain.presets.schema import ModelConfig
 
 TOLERANCE = 0.03  # of an array's largest entry; two right versions in bfloat16 differ by up to about 0.01
-DOCUMENTS = [[3, 200, 1, 308], [512]]
+DOCUMENTS = [[3, 200, 1, 308], [512]]  # the lengths in each row
 
-# A function of the kernel and of some random arrays, and the shapes of those.
-Trial = tuple[Callable[..., Array], list[tuple[int, ...]]]
+
+class _Trial(NamedTuple):
+    run: Callable[..., Array]  # takes the kernel, and then random arrays of these shapes
+    shapes: list[tuple[int, ...]]
 
 
 def without_faulty(fused: Kernels, portable: Compute, model: ModelConfig) -> Kernels:
     """`fused`, with the portable version and a note in place of each kernel that fails on any host."""
-    trials = {"attention": _attention(model)}
+    kinds = layer_kinds(model)
+    trials = [("attention", _attention(kind)) for kind in dict.fromkeys(kind.attention for kind in kinds)]
     if model.moe:
-        trials["experts"] = _experts(model.width, model.moe.width)
+        trials.append(("experts", _experts(model.width, model.moe.width)))
         if expert_axes(portable.layout).experts:
-            trials["swap"] = _swap(portable)
-    for name, trial in trials.items():
+            trials.append(("all_to_all", _all_to_all(portable)))
+    for name, trial in trials:
         safe = getattr(portable.kernels, name)
         fault = _fault(trial, getattr(fused, name), safe)
         if multihost_utils.process_allgather(bool(fault)).any():
@@ -40,20 +45,22 @@ def without_faulty(fused: Kernels, portable: Compute, model: ModelConfig) -> Ker
     return fused
 
 
-def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
-    function, shapes = trial
+def _fault(trial: _Trial, fused: object, portable: object) -> str | None:
+    def results(kernel: object, inputs: tuple[Array, ...]) -> list[Array]:
+        """The output and each gradient."""
+        out, backward = jax.vjp(partial(trial.run, kernel), *inputs)
+        return [x.astype(jnp.float32) for x in (out, *backward(out))]
+
+    def relative_error(got: Array, expected: Array) -> Array:
+        return jnp.where(jnp.isfinite(got), abs(got - expected), jnp.inf).max() / abs(expected).max()
 
     def errors(*inputs: Array) -> Array:
-        def results(kernel: Any) -> list[Array]:
-            out, backward = jax.vjp(partial(function, kernel), *inputs)
-            return [x.astype(jnp.float32) for x in (out, *backward(out))]
-
-        pairs = zip(results(fused), results(portable), strict=True)
-        return jnp.array([jnp.where(jnp.isfinite(a), abs(a - b), jnp.inf).max() / abs(b).max() for a, b in pairs])
+        return jnp.array(list(map(relative_error, results(fused, inputs), results(portable, inputs))))
 
     random = np.random.default_rng(0)
+    inputs = [random.normal(size=shape).astype(jnp.bfloat16) for shape in trial.shapes]
     try:
-        error = np.max(jax.device_get(jax.jit(errors)(*(random.normal(size=x).astype(jnp.bfloat16) for x in shapes))))
+        error = np.max(jax.device_get(jax.jit(errors)(*inputs)))
     except Exception as failure:  # compilers and drivers raise many kinds
         return f"does not run here ({first_line(failure):.160})"
     if not np.isfinite(error):
@@ -61,36 +68,47 @@ def _fault(trial: Trial, fused: Any, portable: Any) -> str | None:
     return None if error <= TOLERANCE else f"is off by {error:.0%} on this device"
 
 
-def _attention(model: ModelConfig) -> Trial:
-    key_size, value_size = model.key_size, model.value_size
-    first = np.array([np.repeat(np.cumsum([0, *row[:-1]]), row) for row in DOCUMENTS])
-    batch, length = first.shape
-    last = np.tile(np.arange(length), (batch, 1))
-    heads = [(2 * model.heads // model.key_heads, key_size), (2, key_size), (2, value_size)]
-    return lambda kernel, *qkv: kernel(*qkv, first, last, key_size**-0.5, length), [(batch, length, *x) for x in heads]
+def _attention(kind: AttentionKind) -> _Trial:
+    index_in_document = np.array([np.concatenate([np.arange(length) for length in row]) for row in DOCUMENTS])
+    batch, length = index_in_document.shape
+    index_in_row = np.tile(np.arange(length), (batch, 1))
+    kv_heads = 2
+    heads = kv_heads * kind.heads // kind.kv_heads
+
+    def run(kernel: AttentionKernel, q: Array, k: Array, v: Array) -> Array:
+        mask = causal_mask(kind, jnp.asarray(index_in_row), jnp.asarray(index_in_document))
+        return kernel(q, k, v, mask, kind.key_size**-0.5, length)
+
+    sizes = [(heads, kind.key_size), (kv_heads, kind.key_size), (kv_heads, kind.value_size)]
+    return _Trial(run, [(batch, length, *each) for each in sizes])
 
 
-def _experts(width: int, hidden: int) -> Trial:
-    width, hidden = (min(size, 1024 + size % 1024) for size in (width, hidden))  # these get the same blocks
-    chosen = np.random.default_rng(0).choice([0, 0, 0, 2, 3, 4], (512, 2))  # an idle expert, and padding
+def _experts(width: int, hidden: int) -> _Trial:
+    width, hidden = (min(size, 1024 + size % 1024) for size in (width, hidden))  # smaller, but cut into the same blocks
+    experts, tokens, top_k = 4, 512, 2
+    chosen = np.random.default_rng(0).choice([0, 0, 0, 2, 3, experts], (tokens, top_k))  # an idle expert, and padding
 
-    def run(kernel: Any, x: Array, gates: Array, gate_up: Array, down: Array) -> Array:
-        return kernel(x, chosen, gates, gate_up / math.sqrt(width), down)
+    def run(kernel: ExpertsKernel, x: Array, gates: Array, gate_up: Array, down: Array) -> Array:
+        return kernel(x, jnp.asarray(chosen), gates, gate_up / math.sqrt(width), down)
 
-    return run, [(len(chosen), width), chosen.shape, (4, width, 2, hidden), (4, hidden, width)]
+    return _Trial(run, [(tokens, width), (tokens, top_k), (experts, width, 2, hidden), (experts, hidden, width)])
 
 
-def _swap(compute: Compute) -> Trial:
+def _all_to_all(compute: Compute) -> _Trial:
     axes, block = expert_axes(compute.layout).experts, 8
     devices = compute.layout.get_mesh_axes_size(axes)
 
-    def on_a_device(kernel: Any, rows: Array) -> Array:
+    def rows_between(sender: Array, receiver: Array) -> Array:
+        """An uneven count, which both ends can work out."""
+        return (sender + 3 * receiver + 1) % (block + 1)
+
+    def on_device(kernel: AllToAll, rows: Array) -> Array:
         me, others = lax.axis_index(axes), jnp.arange(devices)
-        sent, received = (me + 3 * others + 1) % (block + 1), (others + 3 * me + 1) % (block + 1)
-        filled = (jnp.arange(block) < sent[:, None]).reshape(-1, 1)
-        return kernel(rows * filled, sent, received, axes)
+        sent, received = rows_between(me, others), rows_between(others, me)
+        is_filled = (jnp.arange(block) < sent[:, None]).reshape(-1, 1)
+        return kernel(rows * is_filled, sent, received, axes)
 
-    def run(kernel: Any, rows: Array) -> Array:
-        return compute.on_shards(partial(on_a_device, kernel), (axes,), (rows, (axes,)))
+    def run(kernel: AllToAll, rows: Array) -> Array:
+        return compute.on_shards(partial(on_device, kernel), (axes,), (rows, (axes,)))
 
-    return run, [(devices * devices * block, 128)]
+    return _Trial(run, [(devices * devices * block, 128)])

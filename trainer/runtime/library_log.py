@@ -13,8 +13,8 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
-def logged_to(path: Path) -> Iterator[None]:
-    """Appends what `logging` and `warnings` get, in place of printing it."""
+def logged_to(path: Path, and_not_printed: bool = True) -> Iterator[None]:
+    """Appends what `logging` gets. If that is not to be printed too, it also takes what `warnings` gets."""
     path.parent.mkdir(parents=True, exist_ok=True)
     log = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
@@ -23,18 +23,27 @@ def logged_to(path: Path) -> Iterator[None]:
     printing = [(logger, handler) for logger in loggers for handler in logger.handlers if _prints(handler)]
     # A library's own handler prints too, and its logger may pass nothing on to the root.
     ends = {root} | {logger for logger, _ in printing if not logger.propagate}
-    for logger, handler in printing:
+    silenced = printing if and_not_printed else []
+    for logger, handler in silenced:
         logger.removeHandler(handler)
+    # Python prints a warning by itself only as long as no logger has a handler.
+    stand_in = None if and_not_printed or root.handlers else logging.lastResort
+    if stand_in:
+        root.addHandler(stand_in)
     for logger in ends:
         logger.addHandler(log)
-    logging.captureWarnings(True)
+    if and_not_printed:
+        logging.captureWarnings(True)
     try:
         yield
     finally:
-        logging.captureWarnings(False)
+        if and_not_printed:
+            logging.captureWarnings(False)
+        if stand_in:
+            root.removeHandler(stand_in)
         for logger in ends:
             logger.removeHandler(log)
-        for logger, handler in printing:
+        for logger, handler in silenced:
             logger.addHandler(handler)
         with suppress(OSError):
             log.close()

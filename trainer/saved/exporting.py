@@ -12,17 +12,16 @@ import psutil
 from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.huggingface.config import Fields, to_fields
-from llmtrain.models.huggingface.names import stacked_dimensions
-from llmtrain.models.huggingface.writer import Block, write_weights
-from llmtrain.models.weights import named_variables
+from llmtrain.models.huggingface.writer import WeightPart, write_weights
+from llmtrain.models.weights import weights_of
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import json_bytes
 from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.saved.saved_model import SavedModel
-from llmtrain.trainer.store.weight_blocks import read_blocks
+from llmtrain.trainer.store.weight_parts import read_parts
 from llmtrain.trainer.weight_sources import stored_name
 
-MEMORY_SHARE = 0.25  # of the free memory, for a block. Reading and summing it may each take a copy.
+MEMORY_FRACTION = 0.25  # of the free memory, for one part of a weight. Reading and summing it may each take a copy.
 DRAFT = "unfinished-"
 
 
@@ -37,17 +36,17 @@ def export_model(saved: SavedModel, plan: Plan, target: Path, dtype: str) -> int
     with _whole_or_absent(target) as draft:
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        return write_weights(draft, model, _blocks(saved, Decoder(model)), dtype)
+        return write_weights(draft, model, _parts(saved, Decoder(model)), dtype)
 
 
-def _blocks(saved: SavedModel, model: Decoder) -> Iterator[Block]:
+def _parts(saved: SavedModel, decoder: Decoder) -> Iterator[WeightPart]:
     assert saved.folder and saved.step
-    most = int(psutil.virtual_memory().available * MEMORY_SHARE)
-    for name, each in named_variables(model).items():
-        leading = stacked_dimensions(name, each.shape)
-        for start, block in read_blocks(saved.folder, saved.step, stored_name(name, each), each.shape, leading, most):
-            yield name, start, block
-            del block
+    most_bytes = int(psutil.virtual_memory().available * MEMORY_FRACTION)
+    for name, weight in weights_of(decoder).items():
+        stored = stored_name(name, weight), weight.shape, weight.stacked_dimensions
+        for start, values in read_parts(saved.folder, saved.step, *stored, most_bytes):
+            yield WeightPart(name, start, values)
+            del values  # before the next is read
 
 
 def _with_tokenizer(fields: Fields, tokenizer: Tokenizer) -> dict[str, bytes]:

@@ -8,9 +8,11 @@ from llmtrain.data.sharding import ceil_div
 from llmtrain.models.huggingface.config import read_model_config
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
+from llmtrain.presets.keys import data_keys
 from llmtrain.presets.layout import resolve_layout
+from llmtrain.presets.marks import Tag
 from llmtrain.presets.preset_file import Settings
-from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, TOKENIZER_KEYS, Config, DataConfig
+from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, Config, DataConfig
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.plan.batch_size import fit_batch
 from llmtrain.trainer.plan.plan import Plan, make_plan
@@ -21,7 +23,6 @@ from llmtrain.trainer.store.run_reference import find_run
 from llmtrain.trainer.store.tokenizer_copy import has_tokenizer
 
 EVAL_LENGTH = 2048  # the default for a Hugging Face model, and the fewest tokens that a device takes at a time
-CHOICE_OF_DATA = ("path", "weights", "split", "eval_path", "eval_split", "epochs", "cache_dir")
 NO_TOKENIZER = "The run does not say which tokenizer made its ids. Give it as data.tokenizer=NAME."
 
 
@@ -44,7 +45,7 @@ class SavedModel:
             stored = inherited(record)
             trained = validate(stored)
             model, data = trained.model, trained.data.model_dump(mode="json")
-            stored["data"] = {key: value for key, value in data.items() if key not in CHOICE_OF_DATA}
+            stored["data"] = {key: value for key, value in data.items() if key not in data_keys(Tag.CHOOSES_DATA)}
             stored["data"]["column"] = trained.data.columns[0]
             stored["train"] |= {"batch_size": None, "grad_accum": 1, "tokens": None}
             if trained.data.tokenizer != "bytes" or has_tokenizer(folder):
@@ -64,7 +65,7 @@ class SavedModel:
 
     def plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:
         """One without data."""
-        data = {"path": SYNTHETIC, **self.config.data.model_dump(include=TOKENIZER_KEYS)}
+        data = {"path": SYNTHETIC, **self.config.data.model_dump(include=data_keys(Tag.CHOOSES_TOKENIZER))}
         return self._plan(data, devices, hosts, indexing)
 
     def eval_plan(self, devices: int, hosts: int = 1, indexing: Indexing | None = None) -> Plan:

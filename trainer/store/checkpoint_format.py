@@ -207,7 +207,7 @@ class StoredCheckpoint:
 
     def position(self) -> dict[str, Any]:
         position = self._read_json("data/metadata")
-        if self.checksums.get(POSITION) not in (None, position_checksum(position)):
+        if self.checksums.get(POSITION) != position_checksum(position):
             raise ValueError("the data position is damaged, as its checksum has changed")
         return position
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 from jax import Array
@@ -16,7 +16,6 @@ from llmtrain.presets.retry import Result, may_pass
 from llmtrain.presets.schema import CheckpointConfig
 from llmtrain.trainer.cluster.background import Background
 from llmtrain.trainer.cluster.hosts import Hosts
-from llmtrain.trainer.step import TrainState
 from llmtrain.trainer.store import checkpoint_folders as folders
 from llmtrain.trainer.store.checkpoint_files import reason, retried_in_store
 from llmtrain.trainer.store.checkpoint_format import (
@@ -29,6 +28,8 @@ from llmtrain.trainer.store.checkpoint_format import (
 )
 from llmtrain.trainer.store.run_folder import RunFolder
 
+State = TypeVar("State")  # a tree of arrays
+
 # TensorStore raises ValueError for everything. Error number 2 is a missing file.
 STORE_FAILED = re.compile(
     r"^(ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED|UNAVAILABLE)"
@@ -36,19 +37,19 @@ STORE_FAILED = re.compile(
 )
 
 
-def by_name(state: TrainState) -> dict[str, Any]:
+def by_name(state: State) -> dict[str, Any]:
     """The stored form. Names such as "optimizer.adam.mu.embedding" keep it apart from any library's classes."""
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-class Restored(NamedTuple):
-    state: TrainState
+class Restored(NamedTuple, Generic[State]):
+    state: State
     position: dict[str, Any]
     notes: list[str]  # on newer checkpoints that were passed over
 
 
-def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored | None:
+def restore(folder: RunFolder, abstract: State, hosts: Hosts) -> Restored[State] | None:
     """The newest sound checkpoint, laid out like `abstract`. Newer ones are set aside, once it has been read."""
     faults = {}
     for step in reversed(hosts.from_first(folder.saved_steps() if hosts.is_first else None)):
@@ -71,7 +72,7 @@ def restore(folder: RunFolder, abstract: TrainState, hosts: Hosts) -> Restored |
     return None
 
 
-def read_state(folder: RunFolder, step: int, abstract: TrainState, hosts: Hosts) -> Restored:
+def read_state(folder: RunFolder, step: int, abstract: State, hosts: Hosts) -> Restored[State]:
     """One checkpoint whole. Its folder is only read, and a job may be training there meanwhile."""
     try:
         return _read_whole(folder, step, abstract, hosts)
@@ -121,7 +122,7 @@ def _is_damage(error: Exception) -> bool:
     return about_contents and not STORE_FAILED.search(str(error)) and not may_pass(error)
 
 
-def _read_whole(folder: RunFolder, step: int, abstract: TrainState, hosts: Hosts) -> Restored:
+def _read_whole(folder: RunFolder, step: int, abstract: State, hosts: Hosts) -> Restored[State]:
     wanted = by_name(abstract)
     arrays, position = _read(folder, step, wanted, hosts, whole=True)
     return Restored(jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in wanted]), position, [])
@@ -181,7 +182,11 @@ class Checkpoints:
         finally:
             self._background.close(finish=self.hosts.count == 1)
 
-    def save(self, step: int, state: TrainState, position: dict[str, Any]) -> None:
+    def is_due(self, step: int) -> bool:
+        every, keep_every = self.config.every, self.config.keep_every
+        return step % every == 0 or bool(keep_every and step % keep_every == 0)
+
+    def save(self, step: int, state: State, position: dict[str, Any]) -> None:
         """Returns once the state is copied. The checkpoint appears later, whole and known to open, or not at all."""
         background, draft = self._background, folders.draft_path(self.folder, step)
         background.wait(self._written)  # a host has room for one copy

@@ -1,27 +1,35 @@
 """run.json: what a run is, and which of its settings a resume or a new phase may change."""
 
 import json
+from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from llmtrain.data.sharding import Cuts
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.keys import is_under, keys_with
+from llmtrain.presets.marks import Change
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.validate import validate
-from llmtrain.trainer.plan.run_length import Origin
 from llmtrain.trainer.store.migrations import FORMAT_VERSION, upgrade_record
 from llmtrain.trainer.store.rates import RateSchedule
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import Checkpoint
 
-# They are in the model's section, but steer only its training.
-BALANCE_KEYS = ("model.moe.bias_rate", "model.moe.balance_weight")
 SHOWN_SECTIONS = ("model", "train", "optimizer", "data", "checkpoint", "pipeline", "custom_mesh_and_rule")
 MESH_SECTIONS = ("parallelism", "dcn_parallelism")
 
 
-class Change(NamedTuple):
+class Origin(NamedTuple):
+    """How far training had come when the batches took their present shape and data. Only a phase's is not zero."""
+
+    step: int = 0
+    tokens: int = 0
+    trained: Sequence[int] = ()  # the tokens taken by then from each of the present sources
+
+
+class SettingsChange(NamedTuple):
     """Settings that hold for the steps after `step`."""
 
     step: int
@@ -38,7 +46,7 @@ class Record(NamedTuple):
     devices: int | None  # version 1 did not record them
     origin: Origin
     rates: tuple[RateSchedule, ...]
-    changes: tuple[Change, ...] = ()
+    changes: tuple[SettingsChange, ...] = ()
 
     @property
     def parent(self) -> Checkpoint | None:
@@ -68,7 +76,7 @@ def read_record(folder: RunFolder) -> Record | None:
             devices=stored["devices"],
             origin=Origin(**stored["origin"]),
             rates=tuple(RateSchedule(**schedule) for schedule in stored["rates"]),
-            changes=tuple(Change(**change) for change in stored["changes"]),
+            changes=tuple(SettingsChange(**change) for change in stored["changes"]),
         )
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder.record} is not a run record. Restore it, or choose another run.dir.") from None
@@ -104,22 +112,25 @@ def check_resume(folder: RunFolder, new: Record) -> list[str]:
 def _check_phase(parent: Checkpoint, new: Record) -> list[str]:
     """That the weights fit the model has been checked when the config was resolved."""
     old = record_of(parent)
+    now = identity_of(new)
+    before = identity_of(old, like=now)
 
-    def changed(*keys: str) -> list[str]:
-        return differences({key: old.identity[key] for key in keys}, {key: new.identity[key] for key in keys})
+    def changed(keys: list[str]) -> list[str]:
+        return differences({key: before.get(key) for key in keys}, {key: now.get(key) for key in keys})
 
-    if conflicts := changed("optimizer.name", "data.tokenizer"):
+    if conflicts := changed([key for key in keys_with(Change.NEVER) if not is_under(key, ["model"])]):
         raise UserError(
             f"A phase keeps the optimizer and the tokenizer of its parent. Undo these changes, or take the weights "
             f"alone, with model.init_from={parent} in place of --from:\n  " + "\n  ".join(conflicts)
         )
-    return [*changed("run.seed"), *_changes(old, new)]
+    return [*changed(["run.seed", "objective"]), *_changes(old, new)]
 
 
 def identity_of(record: Record, like: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Flat. A key of `like` that is newer than the record had its default there."""
+    """By dotted key. A key of `like` that is newer than the record had its default there."""
     defaults = {key: value for key, value in flatten(_settings(record)) if key in (like or ())}
-    return {key: value for key, value in [*defaults.items(), *flatten(record.identity)] if key not in BALANCE_KEYS}
+    identity, may_change = defaults | dict(flatten(record.identity)), keys_with(Change.ON_RESUME)
+    return {key: value for key, value in identity.items() if key not in may_change}  # version 1 stored some of those
 
 
 def _settings(record: Record) -> dict[str, Any]:

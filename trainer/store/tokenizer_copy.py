@@ -1,7 +1,5 @@
 """A run keeps a copy of its tokenizer, so that it does not depend on the folder or hub model that it came from."""
 
-from typing import TYPE_CHECKING
-
 from llmtrain.data.tokenization.tokenizer import HuggingFaceTokenizer, Tokenizer, load_tokenizer
 from llmtrain.presets.errors import naming
 from llmtrain.presets.hub import ModelFiles, model_location
@@ -9,9 +7,6 @@ from llmtrain.presets.schema import Config
 from llmtrain.trainer.store.record import read_record
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import find_run
-
-if TYPE_CHECKING:
-    from llmtrain.trainer.plan.plan import Plan
 
 FOLDER = "tokenizer"
 
@@ -33,10 +28,7 @@ def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
     return model_location(name), load_tokenizer(config.data)
 
 
-def save_tokenizer(plan: "Plan", folder: RunFolder) -> None:
-    """Token ids from an unnamed tokenizer leave no copy."""
-    unnamed = plan.corpus and plan.corpus.holds_ids and not plan.tokenizer.marks_ids
-    files = {} if unnamed else plan.tokenizer.files
+def save_tokenizer(files: dict[str, bytes], folder: RunFolder) -> None:
     copy = folder.path / FOLDER
     for stale in [path for path in copy.glob("*") if path.name not in files]:
         stale.unlink()

@@ -1,24 +1,28 @@
-"""Attention over packed documents as three Pallas kernels for NVIDIA GPUs: the output, d_q, and d_k with d_v.
+"""Flash attention over packed documents, as three Pallas kernels for NVIDIA GPUs: the output, d_q, and d_k with d_v.
 
-No two programs write the same place, so the results are the same on every run.
+The kernels see the batch's rows end to end, as [tokens, heads, size]. No two programs write the same place, so the
+results are the same on every run. Scores are in units of log2, because exp2 is one instruction.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from llmtrain.models.kernels.gpu.launch import Launch, dot
+from llmtrain.models.kernels.gpu.launch import Launch, Ref, Shaped, dot
 from llmtrain.models.kernels.matmul import pad_to
 from llmtrain.models.kernels.portable.attention import MASKED
 from llmtrain.models.kernels.remat import keep_product
 
+Carry = TypeVar("Carry")
 Parts = list[Array]  # a block's columns, in pieces whose widths are powers of two
+
+LOG2_E = math.log2(math.e)
 
 
 class Blocks(NamedTuple):
@@ -28,6 +32,8 @@ class Blocks(NamedTuple):
 
 
 class Tuning(NamedTuple):
+    """The blocks of each of the three kernels."""
+
     output: Blocks
     d_queries: Blocks
     d_keys: Blocks
@@ -40,173 +46,237 @@ def tuning_for(key_size: int) -> Tuning:
     return Tuning(Blocks(64, 64, Launch(4, 3)), Blocks(64, 64, Launch(4, 2)), Blocks(64, 64, Launch(4, 2)))
 
 
-def attention(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, tuning: Tuning) -> Array:
-    """Like the portable attention. `first_key` and `last_key` must never fall along a row."""
-    block = max(max(blocks.queries, blocks.keys) for blocks in tuning)
-    padded = [pad_to(x, (1, block, 1, 16)) for x in (q, k, v)]
-    # The kernels see the batch's rows end to end.
-    row_starts = padded[1].shape[1] * jnp.arange(len(q))[:, None]
-    spans = tuple((pad_to(x, (1, block), "edge") + row_starts).ravel() for x in (first_key, last_key))
-    out = _attention(*(lax.collapse(x, 0, 2) for x in padded), spans, _Setup(len(q), scale, tuning))
-    return out.reshape(len(q), -1, *out.shape[1:])[:, : q.shape[1], :, : v.shape[3]]
-
-
-class _Setup(NamedTuple):
+class _Options(NamedTuple):
     batch: int
     scale: float
     tuning: Tuning
 
 
-def _columns(ref: Any) -> list[Any]:
+class _Inputs(NamedTuple):
+    q: Ref
+    k: Ref
+    v: Ref
+    first_key: Ref  # [tokens]
+    last_key: Ref  # [tokens]
+
+
+class _Visits(NamedTuple):
+    """For each program's block, the run of the other side's blocks that it meets, and the part that needs no mask."""
+
+    start: Ref
+    length: Ref
+    unmasked_start: Ref
+    unmasked_length: Ref
+
+
+def attention(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, tuning: Tuning) -> Array:
+    """The shapes are those of `AttentionKernel` and `AttentionMask`."""
+    batch, length, value_size = len(q), q.shape[1], v.shape[3]
+    block = max(max(blocks.queries, blocks.keys) for blocks in tuning)
+    q, k, v = (pad_to(x, (1, block, 1, 16)) for x in (q, k, v))
+    row_starts = k.shape[1] * jnp.arange(batch)[:, None]
+    first_key, last_key = ((pad_to(x, (1, block), "edge") + row_starts).ravel() for x in (first_key, last_key))
+    q, k, v = (lax.collapse(x, 0, 2) for x in (q, k, v))
+    out = _attention(_Options(batch, scale, tuning), q, k, v, first_key, last_key)
+    return out.reshape(batch, -1, *out.shape[1:])[:, :length, :, :value_size]
+
+
+def _columns(ref: Ref) -> list[pl.Slice]:
     """Triton's blocks have sides that are powers of two, so a head of 192 is handled as 128 and 64."""
     size = ref.shape[-1]
-    widths = [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
+    widths = [1 << bit for bit in reversed(range(size.bit_length())) if size & (1 << bit)]
     return [pl.ds(sum(widths[:part]), width) for part, width in enumerate(widths)]
 
 
-def _load(ref: Any, rows: Any, head: Array) -> Parts:
+def _load(ref: Ref, rows: pl.Slice, head: Array) -> Parts:
     return [ref[rows, head, columns] for columns in _columns(ref)]
 
 
-def _store(ref: Any, rows: Any, head: Array, parts: Parts, factor: Array | float) -> None:
+def _store(ref: Ref, rows: pl.Slice, head: Array, parts: Parts, factor: Array | float) -> None:
     for columns, part in zip(_columns(ref), parts, strict=True):
         ref[rows, head, columns] = (part * factor).astype(ref.dtype)
 
 
-def _zeros(ref: Any, rows: int) -> Parts:
+def _zeros(ref: Ref, rows: int) -> Parts:
     return [jnp.zeros((rows, columns.size), jnp.float32) for columns in _columns(ref)]
 
 
-def _inner(left: Parts, right: Parts) -> Array:
+def _inner_products(left: Parts, right: Parts) -> Array:
+    """left @ right.T"""
     first, *others = (dot(a, b.T) for a, b in zip(left, right, strict=True))
     return sum(others, first)
 
 
-def _add_products(totals: Parts, weights: Array, parts: Parts) -> Parts:
-    return [total + dot(weights.astype(part.dtype), part) for total, part in zip(totals, parts, strict=True)]
+def _add_product(totals: Parts, left: Array, right: Parts) -> Parts:
+    """totals + left @ right"""
+    return [total + dot(left.astype(part.dtype), part) for total, part in zip(totals, right, strict=True)]
 
 
-def _visits(spans: tuple[Array, Array], batch: int, keys: int, blocks: Blocks, of_keys: bool) -> list[Array]:
-    """For each block, the start and count of the other side's blocks that it meets, then of those it sees whole."""
-    first, last = (x.reshape(batch, -1, blocks.queries, 1) for x in spans)
-    start = jnp.arange(0, keys, blocks.keys).reshape(batch, 1, -1)
-    end = start + blocks.keys - 1
-    met = (first.min(2) <= end) & (start <= last.max(2))
-    whole = (first.max(2) <= start) & (end <= last.min(2))
-    axis = 1 if of_keys else 2
-    earlier_rows = met.shape[axis] * jnp.arange(batch)[:, None]
-    return [x.ravel() for pairs in (met, whole) for x in (earlier_rows + pairs.argmax(axis), pairs.sum(axis))]
+def _list_visits(inputs: _Inputs, batch: int, blocks: Blocks, by_key_block: bool) -> _Visits:
+    # [batch, query blocks, queries, 1]
+    first, last = (x.reshape(batch, -1, blocks.queries, 1) for x in (inputs.first_key, inputs.last_key))
+    block_start = jnp.arange(0, len(inputs.k), blocks.keys).reshape(batch, 1, -1)
+    block_end = block_start + blocks.keys - 1
+    # [batch, query blocks, key blocks]
+    meets = (first.min(2) <= block_end) & (block_start <= last.max(2))
+    sees_all = (first.max(2) <= block_start) & (block_end <= last.min(2))
+    other_side = 1 if by_key_block else 2
+    blocks_of_earlier_rows = meets.shape[other_side] * jnp.arange(batch)[:, None]
+
+    def start_and_length(pairs: Array) -> tuple[Array, Array]:
+        start, length = blocks_of_earlier_rows + pairs.argmax(other_side), pairs.sum(other_side)
+        return start.ravel(), length.ravel()
+
+    return _Visits(*start_and_length(meets), *start_and_length(sees_all))
 
 
-def _fold(step: Callable[[bool, Array, Any], Any], carry: Any, visits: Any, block: Array) -> Any:
-    """Calls step(masked, other block, carry), with the blocks that need no mask in a loop of their own."""
-    start, count, whole_start, wholes = (ref[block] for ref in visits)
-    carry = lax.fori_loop(whole_start, whole_start + wholes, partial(step, False), carry)
+def _visit_blocks(step: Callable[[bool, Array, Carry], Carry], carry: Carry, visits: _Visits, block: Array) -> Carry:
+    """Calls step(needs_mask, other_block, carry). The blocks that need no mask get a faster loop of their own."""
+    start, length, unmasked_start, unmasked = (ref[block] for ref in visits)
+    carry = lax.fori_loop(unmasked_start, unmasked_start + unmasked, partial(step, False), carry)
 
-    def at_an_edge(other: Array, carry: Any) -> Any:
-        return step(True, jnp.where(other < whole_start, other, other + wholes), carry)
+    def masked_step(other: Array, carry: Carry) -> Carry:
+        return step(True, jnp.where(other < unmasked_start, other, other + unmasked), carry)
 
-    return lax.fori_loop(start, start + count - wholes, at_an_edge, carry)
+    return lax.fori_loop(start, start + length - unmasked, masked_step, carry)
 
 
-def _hide(scores: Array, spans: Any, queries: Any, keys: Any, query_axis: int) -> Array:
-    first, last = (jnp.expand_dims(ref[queries], 1 - query_axis) for ref in spans)
+def _mask(scores: Array, inputs: _Inputs, queries: pl.Slice, keys: pl.Slice, query_axis: int) -> Array:
+    key_axis = 1 - query_axis
+    first, last = (jnp.expand_dims(ref[queries], key_axis) for ref in (inputs.first_key, inputs.last_key))
     key = jnp.expand_dims(keys.start + jnp.arange(keys.size), query_axis)
     return jnp.where((first <= key) & (key <= last), scores, MASKED)
 
 
-def _query_block(q: Any, k: Any, blocks: Blocks) -> tuple[Array, Any, Array, Array]:
-    block, head = pl.num_programs(0) - 1 - pl.program_id(0), pl.program_id(1)  # the longest first
-    return block, pl.ds(block * blocks.queries, blocks.queries), head, lax.div(head, q.shape[1] // k.shape[1])
+def _own_queries(inputs: _Inputs, blocks: Blocks) -> tuple[Array, pl.Slice, Array, Array]:
+    """This program's block, rows, head and key head. The last block has the most work, so it starts first."""
+    block, head = pl.num_programs(0) - 1 - pl.program_id(0), pl.program_id(1)
+    heads_for_a_key = inputs.q.shape[1] // inputs.k.shape[1]
+    return block, pl.ds(block * blocks.queries, blocks.queries), head, lax.div(head, heads_for_a_key)
 
 
-def _output_kernel(scale: float, blocks: Blocks, visits: Any, inputs: Any, out: Any, log_totals: Any) -> None:
-    q, k, v, spans = inputs
-    block, rows, head, key_head = _query_block(q, k, blocks)
-    queries = _load(q, rows, head)
+def _output_kernel(scale: float, blocks: Blocks, visits: _Visits, inputs: _Inputs, out: Ref, log_sum_exp: Ref) -> None:
+    block, rows, head, key_head = _own_queries(inputs, blocks)
+    queries = _load(inputs.q, rows, head)
 
-    def step(masked: bool, other: Array, running: Any) -> Any:
-        peak, total, sums = running
-        keys = pl.ds(other * blocks.keys, blocks.keys)
-        scores = _inner(queries, _load(k, keys, key_head)) * (scale * math.log2(math.e))
-        scores = _hide(scores, spans, rows, keys, 0) if masked else scores
-        new_peak = jnp.maximum(peak, scores.max(1))
-        weights, shrink = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-        sums = _add_products([part * shrink[:, None] for part in sums], weights, _load(v, keys, key_head))
-        return new_peak, total * shrink + weights.sum(1), sums
+    def step(needs_mask: bool, key_block: Array, so_far: tuple[Array, Array, Parts]) -> tuple[Array, Array, Parts]:
+        old_max, row_sum, totals = so_far
+        keys = pl.ds(key_block * blocks.keys, blocks.keys)
+        scores = _inner_products(queries, _load(inputs.k, keys, key_head)) * (scale * LOG2_E)
+        if needs_mask:
+            scores = _mask(scores, inputs, rows, keys, query_axis=0)
+        row_max = jnp.maximum(old_max, scores.max(1))
+        exps, rescale = jnp.exp2(scores - row_max[:, None]), jnp.exp2(old_max - row_max)
+        totals = _add_product([part * rescale[:, None] for part in totals], exps, _load(inputs.v, keys, key_head))
+        return row_max, row_sum * rescale + exps.sum(1), totals
 
     zeros = jnp.zeros(blocks.queries, jnp.float32)
-    peak, total, sums = _fold(step, (zeros + MASKED, zeros, _zeros(v, blocks.queries)), visits, block)
-    _store(out, rows, head, sums, 1 / total[:, None])
-    log_totals[head, rows] = peak + jnp.log2(total)
+    start = zeros + MASKED, zeros, _zeros(inputs.v, blocks.queries)
+    row_max, row_sum, totals = _visit_blocks(step, start, visits, block)
+    _store(out, rows, head, totals, 1 / row_sum[:, None])
+    log_sum_exp[head, rows] = row_max + jnp.log2(row_sum)
 
 
-def _d_queries_kernel(scale: float, blocks: Blocks, visits: Any, inputs: Any, d_q: Any, means: Any) -> None:
-    q, k, v, spans, out, log_totals, d_out = inputs
-    block, rows, head, key_head = _query_block(q, k, blocks)
-    queries, d_rows, log_total = _load(q, rows, head), _load(d_out, rows, head), log_totals[head, rows]
-    mean = sum((a.astype(jnp.float32) * b).sum(1) for a, b in zip(_load(out, rows, head), d_rows, strict=True))
-    means[head, rows] = mean
+def _d_queries_kernel(
+    scale: float,
+    blocks: Blocks,
+    visits: _Visits,
+    inputs: _Inputs,
+    out: Ref,
+    log_sum_exp: Ref,
+    d_out: Ref,
+    d_q: Ref,
+    deltas: Ref,
+) -> None:
+    """It also writes `deltas`, each query's sum of out * d_out, which the softmax's gradient subtracts."""
+    block, rows, head, key_head = _own_queries(inputs, blocks)
+    queries, d_rows, row_log_sum = _load(inputs.q, rows, head), _load(d_out, rows, head), log_sum_exp[head, rows]
+    delta = sum((a.astype(jnp.float32) * b).sum(1) for a, b in zip(_load(out, rows, head), d_rows, strict=True))
+    deltas[head, rows] = delta
 
-    def step(masked: bool, other: Array, sums: Parts) -> Parts:
-        keys = pl.ds(other * blocks.keys, blocks.keys)
-        key_parts = _load(k, keys, key_head)
-        scores = _inner(queries, key_parts) * (scale * math.log2(math.e))
-        scores = _hide(scores, spans, rows, keys, 0) if masked else scores
-        d_weights = _inner(d_rows, _load(v, keys, key_head)) - jnp.expand_dims(mean, 1)
-        return _add_products(sums, jnp.exp2(scores - log_total[:, None]) * d_weights, key_parts)
+    def step(needs_mask: bool, key_block: Array, totals: Parts) -> Parts:
+        keys = pl.ds(key_block * blocks.keys, blocks.keys)
+        key_parts = _load(inputs.k, keys, key_head)
+        scores = _inner_products(queries, key_parts) * (scale * LOG2_E)
+        if needs_mask:
+            scores = _mask(scores, inputs, rows, keys, query_axis=0)
+        d_probabilities = _inner_products(d_rows, _load(inputs.v, keys, key_head)) - jnp.expand_dims(delta, 1)
+        return _add_product(totals, jnp.exp2(scores - row_log_sum[:, None]) * d_probabilities, key_parts)
 
-    _store(d_q, rows, head, _fold(step, _zeros(q, blocks.queries), visits, block), scale)
+    _store(d_q, rows, head, _visit_blocks(step, _zeros(inputs.q, blocks.queries), visits, block), scale)
 
 
-def _d_keys_kernel(scale: float, blocks: Blocks, visits: Any, inputs: Any, d_k: Any, d_v: Any) -> None:
-    q, k, v, spans, means, log_totals, d_out = inputs
-    block, key_head, group = pl.program_id(0), pl.program_id(1), q.shape[1] // k.shape[1]
+def _d_keys_kernel(
+    scale: float,
+    blocks: Blocks,
+    visits: _Visits,
+    inputs: _Inputs,
+    deltas: Ref,
+    log_sum_exp: Ref,
+    d_out: Ref,
+    d_k: Ref,
+    d_v: Ref,
+) -> None:
+    block, key_head = pl.program_id(0), pl.program_id(1)
+    heads_for_a_key = inputs.q.shape[1] // inputs.k.shape[1]
     keys = pl.ds(block * blocks.keys, blocks.keys)
-    key_parts, values = _load(k, keys, key_head), _load(v, keys, key_head)
+    key_parts, values = _load(inputs.k, keys, key_head), _load(inputs.v, keys, key_head)
 
-    def step(head: Array, masked: bool, other: Array, sums: tuple[Parts, Parts]) -> tuple[Parts, Parts]:
-        rows = pl.ds(other * blocks.queries, blocks.queries)
-        queries, d_rows = _load(q, rows, head), _load(d_out, rows, head)
-        scores = _inner(key_parts, queries) * (scale * math.log2(math.e))
-        scores = _hide(scores, spans, rows, keys, 1) if masked else scores
-        weights = jnp.exp2(scores - log_totals[head, rows][None])
-        value_sums = _add_products(sums[1], weights, d_rows)
-        d_weights = _inner(values, d_rows) - means[head, rows][None]
-        return _add_products(sums[0], weights * d_weights, queries), value_sums
+    def step(head: Array, needs_mask: bool, query_block: Array, totals: tuple[Parts, Parts]) -> tuple[Parts, Parts]:
+        d_keys, d_values = totals
+        rows = pl.ds(query_block * blocks.queries, blocks.queries)
+        queries, d_rows = _load(inputs.q, rows, head), _load(d_out, rows, head)
+        scores = _inner_products(key_parts, queries) * (scale * LOG2_E)
+        if needs_mask:
+            scores = _mask(scores, inputs, rows, keys, query_axis=1)
+        probabilities = jnp.exp2(scores - log_sum_exp[head, rows][None])
+        d_values = _add_product(d_values, probabilities, d_rows)
+        d_probabilities = _inner_products(values, d_rows) - deltas[head, rows][None]
+        return _add_product(d_keys, probabilities * d_probabilities, queries), d_values
 
-    def add_head(member: Array, sums: Any) -> Any:
-        return _fold(partial(step, key_head * group + member), sums, visits, block)
+    def add_head(index: Array, totals: tuple[Parts, Parts]) -> tuple[Parts, Parts]:
+        return _visit_blocks(partial(step, key_head * heads_for_a_key + index), totals, visits, block)
 
-    key_sums, value_sums = lax.fori_loop(0, group, add_head, (_zeros(k, blocks.keys), _zeros(v, blocks.keys)))
-    _store(d_k, keys, key_head, key_sums, scale)
-    _store(d_v, keys, key_head, value_sums, 1.0)
-
-
-def _run(kernel: Any, setup: _Setup, blocks: Blocks, inputs: Any, *outputs: Any) -> Any:
-    """One program for each block and head of the first output."""
-    visits = _visits(inputs[3], setup.batch, len(inputs[1]), blocks, of_keys=kernel is _d_keys_kernel)
-    name, grid = "attention" + kernel.__name__.removesuffix("_kernel"), (len(visits[0]), outputs[0].shape[1])
-    return blocks.launch(name, partial(kernel, setup.scale, blocks), grid, outputs)(visits, inputs)
+    zeros = _zeros(inputs.k, blocks.keys), _zeros(inputs.v, blocks.keys)
+    d_keys, d_values = lax.fori_loop(0, heads_for_a_key, add_head, zeros)
+    _store(d_k, keys, key_head, d_keys, scale)
+    _store(d_v, keys, key_head, d_values, 1.0)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attention(q: Array, k: Array, v: Array, spans: Any, setup: _Setup) -> Array:
-    return _forward(q, k, v, spans, setup)[0]
+def _launch(
+    kernel: Callable[..., None], options: _Options, blocks: Blocks, inputs: _Inputs, *more: Array, like: list[Shaped]
+) -> list[Array]:
+    """Runs one program for each block and head of the first result. The results are shaped `like` these."""
+    visits = _list_visits(inputs, options.batch, blocks, by_key_block=kernel is _d_keys_kernel)
+    name, grid = "attention" + kernel.__name__.removesuffix("_kernel"), (len(visits.start), like[0].shape[1])
+    return blocks.launch(name, partial(kernel, options.scale, blocks), grid, like)(visits, inputs, *more)
 
 
-def _forward(q: Array, k: Array, v: Array, spans: Any, setup: _Setup) -> tuple[Array, Any]:
-    tokens, heads, _ = q.shape
-    like = jax.ShapeDtypeStruct((tokens, heads, v.shape[2]), q.dtype), jax.ShapeDtypeStruct((heads, tokens), "float32")
-    kept = [keep_product(x) for x in _run(_output_kernel, setup, setup.tuning.output, (q, k, v, spans), *like)]
-    return kept[0], (q, k, v, spans, *kept)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(options: _Options, q: Array, k: Array, v: Array, first_key: Array, last_key: Array) -> Array:
+    out, _ = _forward(options, q, k, v, first_key, last_key)
+    return out
 
 
-def _backward(setup: _Setup, saved: Any, d_out: Array) -> tuple[Array | None, ...]:
-    q, k, v, spans, _, log_totals = saved
-    d_q, means = _run(_d_queries_kernel, setup, setup.tuning.d_queries, (*saved, d_out), q, log_totals)
-    d_k, d_v = _run(_d_keys_kernel, setup, setup.tuning.d_keys, (q, k, v, spans, means, log_totals, d_out), k, v)
-    return d_q, d_k, d_v, None
+def _forward(options: _Options, *arrays: Array) -> tuple[Array, tuple[_Inputs, Array, Array]]:
+    inputs = _Inputs(*arrays)
+    tokens, heads, _ = inputs.q.shape
+    out_like = jax.ShapeDtypeStruct((tokens, heads, inputs.v.shape[2]), inputs.q.dtype)
+    sums_like = jax.ShapeDtypeStruct((heads, tokens), "float32")
+    out, log_sum_exp = _launch(_output_kernel, options, options.tuning.output, inputs, like=[out_like, sums_like])
+    out, log_sum_exp = keep_product(out), keep_product(log_sum_exp)
+    return out, (inputs, out, log_sum_exp)
+
+
+def _backward(options: _Options, residuals: tuple[_Inputs, Array, Array], d_out: Array) -> tuple[Array | None, ...]:
+    (inputs, out, log_sum_exp), tuning = residuals, options.tuning
+    d_q, deltas = _launch(
+        _d_queries_kernel, options, tuning.d_queries, inputs, out, log_sum_exp, d_out, like=[inputs.q, log_sum_exp]
+    )
+    d_k, d_v = _launch(
+        _d_keys_kernel, options, tuning.d_keys, inputs, deltas, log_sum_exp, d_out, like=[inputs.k, inputs.v]
+    )
+    return d_q, d_k, d_v, None, None
 
 
 _attention.defvjp(_forward, _backward)

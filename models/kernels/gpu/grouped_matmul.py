@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from llmtrain.models.kernels.gpu.launch import Launch, dot
+from llmtrain.models.kernels.gpu.launch import Launch, Ref, dot
 from llmtrain.models.kernels.matmul import pad_to
+from llmtrain.presets.arithmetic import ceil_div
 
 
 class Blocks(NamedTuple):
@@ -27,71 +28,81 @@ BLOCKS = Blocks(128, 256, 64, Launch(8, 3))  # measured on an H100
 
 
 def grouped_matmul(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks) -> Array:
+    """A `GroupedMatmul`."""
     padded = pad_to(rows, (1, 32)), pad_to(weights.astype(rows.dtype), (1, 32, 32))
     return _grouped_matmul(*padded, group_sizes, blocks)[:, : weights.shape[2]]
 
 
-def _list_tiles(group_sizes: Array, rows: int, tile: int) -> tuple[Array, Array, Array]:
-    """Each tile's group, first row, and that group's end. The list is padded with tiles that start past their end."""
+class _Tiles(NamedTuple):
+    """The blocks of rows, none of which spans two groups. Unused entries start past their group's end."""
+
+    group: Array
+    first_row: Array
+    group_end: Array
+
+
+def _list_tiles(group_sizes: Array, rows: int, tile: int) -> _Tiles:
     row_ends = jnp.cumsum(group_sizes)
-    tiles = -(-group_sizes // tile)
+    tiles = ceil_div(group_sizes, tile)
     tile_ends = jnp.cumsum(tiles)
     every_tile = jnp.arange(rows // tile + len(group_sizes))
     groups = jnp.searchsorted(tile_ends[:-1], every_tile, side="right", method="compare_all")
     starts = (row_ends - group_sizes)[groups] + (every_tile - (tile_ends - tiles)[groups]) * tile
-    return groups, starts, row_ends[groups]
+    return _Tiles(groups, starts, row_ends[groups])
 
 
-def _load_rows(ref: Any, rows: Any, end: Array, columns: Any) -> Array:
+def _load_rows(ref: Ref, rows: pl.Slice, end: Array, columns: pl.Slice) -> Array:
+    """The rows from `end` on read as zeros."""
     return triton.load(ref.at[rows, columns], mask=(rows.start + jnp.arange(rows.size) < end)[:, None], other=0.0)
 
 
 def _multiply(rows: Array, weights: Array, group_sizes: Array, blocks: Blocks, transposed: bool) -> Array:
+    """With `transposed`, each matrix is read transposed, which gives the gradient of the rows."""
     inner, width = rows.shape[1], weights.shape[1 if transposed else 2]
-    depth, across = math.gcd(inner, blocks.depth), math.gcd(width, blocks.columns)
+    depth, block_width = math.gcd(inner, blocks.depth), math.gcd(width, blocks.columns)
     # The rows after the last group are one more group, whose sum has no terms.
     tiles = _list_tiles(jnp.append(group_sizes, len(rows) - group_sizes.sum()), len(rows), blocks.rows)
 
-    def kernel(tiles: Any, rows: Any, weights: Any, out: Any) -> None:
-        tile, column = lax.div(pl.program_id(0), width // across), lax.rem(pl.program_id(0), width // across)
+    def kernel(tiles: _Tiles, rows: Ref, weights: Ref, out: Ref) -> None:
+        tile, column = lax.div(pl.program_id(0), width // block_width), lax.rem(pl.program_id(0), width // block_width)
         group, start, end = (ref[tile] for ref in tiles)
-        mine, columns = pl.ds(start, blocks.rows), pl.ds(column * across, across)
+        own_rows, columns = pl.ds(start, blocks.rows), pl.ds(column * block_width, block_width)
 
         def add(step: Array, total: Array) -> Array:
-            part = pl.ds(step * depth, depth)
-            matrix = weights[group, columns, part].T if transposed else weights[group, part, columns]
-            return total + dot(_load_rows(rows, mine, end, part), matrix)
+            inputs = pl.ds(step * depth, depth)
+            matrix = weights[group, columns, inputs].T if transposed else weights[group, inputs, columns]
+            return total + dot(_load_rows(rows, own_rows, end, inputs), matrix)
 
         steps = (group < len(group_sizes)).astype(jnp.int32) * (inner // depth)
-        total = lax.fori_loop(0, steps, add, jnp.zeros((blocks.rows, across), jnp.float32))
+        total = lax.fori_loop(0, steps, add, jnp.zeros((blocks.rows, block_width), jnp.float32))
         triton.store(
-            out.at[mine, columns], total.astype(out.dtype), mask=(start + jnp.arange(blocks.rows) < end)[:, None]
+            out.at[own_rows, columns], total.astype(out.dtype), mask=(start + jnp.arange(blocks.rows) < end)[:, None]
         )
 
-    like, programs = jax.ShapeDtypeStruct((len(rows), width), rows.dtype), len(tiles[0]) * (width // across)
+    like, programs = jax.ShapeDtypeStruct((len(rows), width), rows.dtype), len(tiles.group) * (width // block_width)
     return blocks.launch("grouped_matmul", kernel, (programs,), [like])(tiles, rows, weights)[0]
 
 
 def _weight_gradient(rows: Array, d_out: Array, group_sizes: Array, weights: Array, blocks: Blocks) -> Array:
     groups, inner, width = weights.shape
-    down, across = math.gcd(inner, blocks.rows), math.gcd(width, blocks.columns)
+    block_height, block_width = math.gcd(inner, blocks.rows), math.gcd(width, blocks.columns)
 
-    def kernel(starts: Any, ends: Any, rows: Any, d_out: Any, out: Any) -> None:
-        columns, part, group = (
-            pl.ds(pl.program_id(0) * across, across),
-            pl.ds(pl.program_id(1) * down, down),
-            pl.program_id(2),
-        )
+    def kernel(starts: Ref, ends: Ref, rows: Ref, d_out: Ref, out: Ref) -> None:
+        columns = pl.ds(pl.program_id(0) * block_width, block_width)
+        inputs = pl.ds(pl.program_id(1) * block_height, block_height)
+        group = pl.program_id(2)
         start, end = starts[group], ends[group]
 
         def add(step: Array, total: Array) -> Array:
-            mine = pl.ds(start + step * blocks.depth, blocks.depth)
-            return total + dot(_load_rows(rows, mine, end, part).T, _load_rows(d_out, mine, end, columns))
+            own_rows = pl.ds(start + step * blocks.depth, blocks.depth)
+            return total + dot(_load_rows(rows, own_rows, end, inputs).T, _load_rows(d_out, own_rows, end, columns))
 
-        total = lax.fori_loop(0, pl.cdiv(end - start, blocks.depth), add, jnp.zeros((down, across), jnp.float32))
-        out[group, part, columns] = total.astype(out.dtype)
+        total = lax.fori_loop(
+            0, pl.cdiv(end - start, blocks.depth), add, jnp.zeros((block_height, block_width), jnp.float32)
+        )
+        out[group, inputs, columns] = total.astype(out.dtype)
 
-    ends, grid = jnp.cumsum(group_sizes), (width // across, inner // down, groups)
+    ends, grid = jnp.cumsum(group_sizes), (width // block_width, inner // block_height, groups)
     return blocks.launch("grouped_matmul_d_weights", kernel, grid, [weights])(ends - group_sizes, ends, rows, d_out)[0]
 
 

@@ -11,12 +11,15 @@ from jax.experimental.pallas import triton
 
 from llmtrain.models.kernels.matmul import precision_for
 
+Shaped = Array | jax.ShapeDtypeStruct
+Ref = Any  # an array in the GPU's memory, as a Pallas kernel sees it
+
 
 class Launch(NamedTuple):
     warps: int
     stages: int  # how many loop iterations' loads are in flight
 
-    def __call__(self, name: str, kernel: Callable[..., None], grid: tuple[int, ...], like: Sequence[Any]) -> Any:
+    def __call__(self, name: str, kernel: Callable[..., None], grid: tuple[int, ...], like: Sequence[Shaped]) -> Any:
         """The kernel as a function of whole arrays, with one result for each of `like`."""
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like]
         options = triton.CompilerParams(num_warps=self.warps, num_stages=self.stages)

@@ -1,71 +1,95 @@
-"""Causal attention over packed documents, one block of scores at a time.
+"""Causal attention over packed documents, one block of scores at a time, with an online softmax.
 
-The backward pass rebuilds each block from the queries, keys and log-sum-exp, so memory is linear in length.
-Blocks above the diagonal, and blocks that only hold earlier documents, are never computed.
+The backward pass rebuilds each block from the queries, the keys and the log-sum-exp, so memory is linear in length.
+A block of keys that no query of the block sees is never computed.
+
+In the equations, b is the batch, h the key heads, q the queries, k the keys and d a head's size.
 """
 
-import math
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from llmtrain.models.kernels.cpu import cast, exp_as, fusion_barrier, sum_along
+from llmtrain.models.kernels.cpu import cast, exp_as, fusion_barrier, max_along, sum_along
 from llmtrain.models.kernels.matmul import contract, pad_to
 from llmtrain.models.kernels.remat import keep_product
+from llmtrain.presets.arithmetic import ceil_div
 
 MASKED = -1e30  # finite, so that a block with no visible key gives no NaN
 
 
-def attention(
-    q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, block: int, platform: str
-) -> Array:
-    """q is [batch, length, heads, dim]; k and v may have fewer heads and another length, and v another dim.
-
-    Each query sees the keys from its `first_key` to its `last_key`, which are [batch, length].
-    """
-
-    def pad(x: Array) -> Array:
-        return pad_to(x, (1, _count_blocks(x, block), 1, 1)[: x.ndim], "edge" if x.ndim == 2 else "constant")
-
-    visible = _Visible(pad(first_key), pad(last_key))
-    return _blockwise(*map(pad, (q, k, v)), visible, scale, block, platform)[:, : q.shape[1]]
-
-
-def _count_blocks(x: Array, block: int) -> int:
-    return -(-x.shape[1] // block)
+class _Options(NamedTuple):
+    scale: float
+    block: int
+    platform: str
 
 
 class _Visible(NamedTuple):
-    """The first and last key that each query sees."""
+    """The first and the last key that each query sees, as [batch, queries]."""
 
     first: Array
     last: Array
 
     def key_blocks(self, block: int) -> tuple[Array, Array]:
+        """The start and the stop of the blocks of keys that any of the queries sees."""
         return self.first.min() // block, self.last.max() // block + 1
 
-    def scores(self, queries: Array, keys: Array, index: Array) -> Array:
-        """[batch, heads, keys, queries]. With keys first, no product of either pass transposes a block."""
-        key = index * keys.shape[3] + jnp.arange(keys.shape[3])[:, None]
+    def scores(self, queries: Array, keys: Array, key_block: Array) -> Array:
+        """[batch, heads, keys, queries]. With the keys first, no product of either pass has to transpose a block."""
+        block = keys.shape[3]
+        key = key_block * block + jnp.arange(block)[:, None]
         visible = (self.first[:, None, None] <= key) & (key <= self.last[:, None, None])
-        return jnp.where(visible, contract("bhkd,bhqd->bhkq", keys[index], queries), MASKED)
+        return jnp.where(visible, contract("bhkd,bhqd->bhkq", keys[key_block], queries), MASKED)
 
 
-def _peak(scores: Array, platform: str) -> Array:
-    """XLA:CPU writes out what it reduces, so the masked scores are first folded to a fraction of their size."""
-    if platform == "cpu":
-        scores = fusion_barrier(reduce(jnp.maximum, jnp.split(scores, math.gcd(scores.shape[2], 4), axis=2)))
-    return scores.max(2, keepdims=True)
+class _Softmax(NamedTuple):
+    """What the online softmax has gathered for a block of queries."""
+
+    row_max: Array  # [batch, heads, 1, queries]
+    row_sum: Array  # [batch, heads, 1, queries]
+    out: Array  # [batch, heads, value size, queries], not yet divided by row_sum
+
+
+class _Residuals(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    visible: _Visible
+    out: Array
+    log_sum_exp: Array
+
+
+def attention(
+    q: Array, k: Array, v: Array, first_key: Array, last_key: Array, scale: float, block: int, platform: str
+) -> Array:
+    """The shapes are those of `AttentionKernel` and `AttentionMask`. A block has at most `block` tokens."""
+
+    def padded(x: Array) -> Array:
+        return pad_to(x, (1, _count_blocks(x, block), 1, 1))
+
+    def padded_indices(x: Array) -> Array:
+        return pad_to(x, (1, _count_blocks(x, block)), "edge")
+
+    visible = _Visible(padded_indices(first_key), padded_indices(last_key))
+    out = _blockwise(_Options(scale, block, platform), padded(q), padded(k), padded(v), visible)
+    return out[:, : q.shape[1]]
+
+
+def _count_blocks(x: Array, block: int) -> int:
+    return ceil_div(x.shape[1], block)
 
 
 def _to_blocks(x: Array, block: int, kv_heads: int) -> Array:
-    """To [blocks, batch, kv_heads, rows, dim]. The query heads that share a key head become more rows."""
-    (batch, length, _, dim), blocks = x.shape, _count_blocks(x, block)
-    grouped = fusion_barrier(x).reshape(batch, blocks, length // blocks, kv_heads, -1, dim)
-    return grouped.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch, kv_heads, -1, dim)
+    """From [batch, length, heads, size] to [blocks, batch, kv_heads, rows, size].
+
+    The query heads that share a key head become more rows.
+    """
+    (batch, length, _, size), blocks = x.shape, _count_blocks(x, block)
+    grouped = fusion_barrier(x).reshape(batch, blocks, length // blocks, kv_heads, -1, size)
+    return grouped.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch, kv_heads, -1, size)
 
 
 def _from_blocks(x: Array, like: Array) -> Array:
@@ -75,83 +99,91 @@ def _from_blocks(x: Array, like: Array) -> Array:
 
 
 def _in_blocks(q: Array, k: Array, v: Array, visible: _Visible, block: int) -> tuple[Array, Array, Array, _Visible]:
-    kv_heads = k.shape[2]
-    by_block = (x.reshape(len(x), _count_blocks(q, block), -1).swapaxes(0, 1) for x in visible)
-    visible = _Visible(*(jnp.tile(x, q.shape[2] // kv_heads) for x in by_block))
-    q, k, v = (_to_blocks(x, block, kv_heads) for x in (q, k, v))
-    return q, k, v, visible
+    heads, kv_heads = q.shape[2], k.shape[2]
+
+    def for_each_row(indices: Array) -> Array:
+        by_block = indices.reshape(len(indices), _count_blocks(q, block), -1).swapaxes(0, 1)
+        return jnp.tile(by_block, heads // kv_heads)
+
+    visible = _Visible(for_each_row(visible.first), for_each_row(visible.last))
+    return _to_blocks(q, block, kv_heads), _to_blocks(k, block, kv_heads), _to_blocks(v, block, kv_heads), visible
 
 
-def _cast(dtype: Any, platform: str, x: Array) -> Array:
-    return fusion_barrier(cast(x, dtype, platform))
+def _cast_like(x: Array, like: Array, platform: str) -> Array:
+    return fusion_barrier(cast(x, like.dtype, platform))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
-def _blockwise(q: Array, k: Array, v: Array, spans: _Visible, scale: float, block: int, platform: str) -> Array:
-    return _forward(q, k, v, spans, scale, block, platform)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _blockwise(options: _Options, q: Array, k: Array, v: Array, visible: _Visible) -> Array:
+    out, _ = _forward(options, q, k, v, visible)
+    return out
 
 
-def _forward(
-    q: Array, k: Array, v: Array, spans: _Visible, scale: float, block: int, platform: str
-) -> tuple[Array, Any]:
-    all_queries, keys, values, all_visible = _in_blocks(q, k, v, spans, block)
-    to_compute_dtype = partial(_cast, q.dtype, platform)
+def _forward(options: _Options, q: Array, k: Array, v: Array, visible: _Visible) -> tuple[Array, _Residuals]:
+    scale, block, platform = options
+    all_queries, keys, values, all_visible = _in_blocks(q, k, v, visible, block)
     values_transposed = values.swapaxes(-1, -2)
 
     def query_block(inputs: tuple[Array, _Visible]) -> tuple[Array, Array]:
         queries, visible = inputs
 
-        def add_key_block(index: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
-            peak, total, out = running
-            scores = visible.scores(queries, keys, index)
-            new_peak = jnp.maximum(peak, _peak(scores, platform))
-            weights = exp_as((scores - new_peak) * scale, q.dtype, platform)
-            shrink = jnp.exp((peak - new_peak) * scale)
-            out = out * shrink + contract("bhdk,bhkq->bhdq", values_transposed[index], weights)
-            return new_peak, total * shrink + weights.sum(2, jnp.float32, keepdims=True), out
+        def add_key_block(key_block: Array, so_far: _Softmax) -> _Softmax:
+            scores = visible.scores(queries, keys, key_block)
+            row_max = jnp.maximum(so_far.row_max, max_along(scores, 2, platform))
+            exps = exp_as((scores - row_max) * scale, q.dtype, platform)
+            rescale = jnp.exp((so_far.row_max - row_max) * scale)
+            out = so_far.out * rescale + contract("bhdk,bhkq->bhdq", values_transposed[key_block], exps)
+            return _Softmax(row_max, so_far.row_sum * rescale + exps.sum(2, jnp.float32, keepdims=True), out)
 
         batch, heads, rows, _ = queries.shape
         zeros = jnp.zeros((batch, heads, 1, rows))
-        start = (zeros + MASKED, zeros, jnp.zeros((batch, heads, v.shape[-1], rows)))
-        peak, total, out = lax.fori_loop(*visible.key_blocks(keys.shape[3]), add_key_block, start)
-        return fusion_barrier(to_compute_dtype(out / total).swapaxes(-1, -2)), peak * scale + jnp.log(total)
+        start = _Softmax(row_max=zeros + MASKED, row_sum=zeros, out=jnp.zeros((batch, heads, v.shape[-1], rows)))
+        row_max, row_sum, out = lax.fori_loop(*visible.key_blocks(keys.shape[3]), add_key_block, start)
+        out = fusion_barrier(_cast_like(out / row_sum, q, platform).swapaxes(-1, -2))
+        return out, row_max * scale + jnp.log(row_sum)
 
-    out, log_total = lax.map(query_block, (all_queries, all_visible))
-    out, log_total = keep_product(_from_blocks(out, q)), keep_product(log_total)
-    return out, (q, k, v, spans, out, log_total)
+    out, log_sum_exp = lax.map(query_block, (all_queries, all_visible))
+    out, log_sum_exp = keep_product(_from_blocks(out, q)), keep_product(log_sum_exp)
+    return out, _Residuals(q, k, v, visible, out, log_sum_exp)
 
 
-def _backward(scale: float, block: int, platform: str, saved: Any, d_out: Array) -> tuple[Array | None, ...]:
-    q, k, v, spans, out, log_total = saved
-    all_queries, keys, values, all_visible = _in_blocks(q, k, v, spans, block)
+def _backward(options: _Options, residuals: _Residuals, d_out: Array) -> tuple[Array, Array, Array, None]:
+    scale, block, platform = options
+    q, k, v, visible, out, all_log_sum_exp = residuals
+    all_queries, keys, values, all_visible = _in_blocks(q, k, v, visible, block)
     keys_transposed = keys.swapaxes(-1, -2)
-    to_compute_dtype = partial(_cast, q.dtype, platform)
-    in_blocks = partial(_to_blocks, block=block, kv_heads=k.shape[2])
-    mean_d_weight = in_blocks(sum_along(out.astype(jnp.float32) * d_out, -1)).swapaxes(-1, -2)
+    to_blocks = partial(_to_blocks, block=block, kv_heads=k.shape[2])
+    # The softmax's gradient subtracts each query's mean of d_probabilities, which equals its sum of out * d_out.
+    all_deltas = to_blocks(sum_along(out.astype(jnp.float32) * d_out, -1)).swapaxes(-1, -2)
 
     def query_block(
         d_kv: tuple[Array, Array], inputs: tuple[_Visible, Array, Array, Array, Array]
     ) -> tuple[tuple[Array, Array], Array]:
-        visible, queries, d_rows, log_sum, mean = inputs
+        visible, queries, d_rows, log_sum_exp, delta = inputs
 
-        def add_key_block(index: Array, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+        def add_key_block(key_block: Array, grads: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_k, d_v = grads
-            weights = exp_as(visible.scores(queries, keys, index) * scale - log_sum, q.dtype, platform)
-            d_weights = contract("bhkd,bhqd->bhkq", values[index], d_rows)
-            d_scores = cast(weights * (d_weights - mean) * scale, q.dtype, platform)
+            probabilities = exp_as(visible.scores(queries, keys, key_block) * scale - log_sum_exp, q.dtype, platform)
+            d_probabilities = contract("bhkd,bhqd->bhkq", values[key_block], d_rows)
+            d_scores = cast(probabilities * (d_probabilities - delta) * scale, q.dtype, platform)
             return (
-                d_q + contract("bhdk,bhkq->bhdq", keys_transposed[index], d_scores),
-                d_k.at[index].add(contract("bhkq,bhqd->bhkd", d_scores, queries)),
-                d_v.at[index].add(contract("bhkq,bhqd->bhkd", weights, d_rows)),
+                d_q + contract("bhdk,bhkq->bhdq", keys_transposed[key_block], d_scores),
+                d_k.at[key_block].add(contract("bhkq,bhqd->bhkd", d_scores, queries)),
+                d_v.at[key_block].add(contract("bhkq,bhqd->bhkd", probabilities, d_rows)),
             )
 
         start = (jnp.zeros(queries.swapaxes(-1, -2).shape), *d_kv)
         d_q, d_k, d_v = lax.fori_loop(*visible.key_blocks(keys.shape[3]), add_key_block, start)
-        return (d_k, d_v), fusion_barrier(to_compute_dtype(d_q).swapaxes(-1, -2))
+        return (d_k, d_v), fusion_barrier(_cast_like(d_q, q, platform).swapaxes(-1, -2))
 
-    by_query = all_visible, all_queries, in_blocks(d_out), log_total, mean_d_weight
-    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(keys.shape), jnp.zeros(values.shape)), by_query)
-    return _from_blocks(d_q, q), _from_blocks(to_compute_dtype(d_k), k), _from_blocks(to_compute_dtype(d_v), v), None
+    by_query_block = all_visible, all_queries, to_blocks(d_out), all_log_sum_exp, all_deltas
+    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(keys.shape), jnp.zeros(values.shape)), by_query_block)
+    return (
+        _from_blocks(d_q, q),
+        _from_blocks(_cast_like(d_k, q, platform), k),
+        _from_blocks(_cast_like(d_v, q, platform), v),
+        None,
+    )
 
 
 _blockwise.defvjp(_forward, _backward)

@@ -1,13 +1,15 @@
-"""The portable experts: a few at a time take their tokens, a tile at a time, through both of their products.
+"""The portable experts' kernel: a *group* of a few experts takes its tokens through both products, a *tile* at a time.
 
-Experts of similar load go together, so the cost follows the tokens, plus about one partly filled tile an expert.
-A tile's intermediate values never leave the cache.
+Experts of similar load form a group, so the cost follows the tokens, plus about one partly filled tile for each expert.
+A tile's intermediate values never leave the processor's cache.
+
+In the equations, e is a group's experts, t a tile's rows, and m and n are a matrix's inputs and outputs.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,63 +19,96 @@ from llmtrain.models.kernels.cpu import cast, fusion_barrier
 from llmtrain.models.kernels.grouped_experts import activate, sort_choices
 from llmtrain.models.kernels.matmul import contract, sum_outer_products
 from llmtrain.models.kernels.remat import keep_product
+from llmtrain.presets.arithmetic import ceil_div
 
-Matrices = tuple[Array, Array]  # gate_up and down
-Route = tuple[Array, Array]  # the choices sorted by expert, and how many each has
+Carry = TypeVar("Carry")
+Buffers = TypeVar("Buffers")
+
+TILE_MULTIPLE = 16
 
 
 class _Tiling(NamedTuple):
-    rows: int
-    together: int
+    rows: int  # of each expert, in one tile
+    together: int  # experts in one group
     top_k: int
     platform: str
 
 
-class _Tile(NamedTuple):
-    """Indices as [experts, rows]."""
+class _Route(NamedTuple):
+    choice_in_row: Array  # [tokens * top_k], sorted by expert
+    loads: Array  # [experts]
 
-    choices: Array  # out of range past an expert's last row
-    tokens: Array  # there, a real token again, which a gate of zero cancels
+
+class _Matrices(NamedTuple):
+    gate_up: Array  # [experts, width, 2 * hidden]
+    down: Array  # [experts, hidden, width]
+
+
+class _Tile(NamedTuple):
+    """Indices as [experts, rows]. Past an expert's load, the choice is out of range, so its gate reads as zero."""
+
+    choices: Array
+    tokens: Array
+
+
+class _Group(NamedTuple):
+    experts: Array  # [together], the busiest first
+    loads: Array  # [together, 1]
+    ends: Array  # [together, 1], the row after each expert's last
+
+
+class _Residuals(NamedTuple):
+    route: _Route
+    x: Array
+    gates: Array
+    weights: _Matrices
+    products: Array  # [choices, 2 * hidden], the first product's output
 
 
 def tiled_experts(
     x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, tile: int, together: int, platform: str
 ) -> Array:
-    """Like `routed_experts`."""
-    # Small tiles each pay for a pass over the weights, and large ones for padding. This size balances the two.
-    share, count = experts.size / len(down), len(down)
-    tile = min(tile, math.prod(x.shape[:-1]), 16 * math.ceil(min(8.5 * math.sqrt(share), 1.25 * share) / 16))
-    # A few experts seldom have similar loads, and a few tokens leave most experts idle.
-    together = math.gcd(count, max(min(together, count // 4, int(share)), 1))
-    order, _, sizes = sort_choices(experts, count)
-    weights = (cast(jnp.asarray(w), x.dtype, platform) for w in (gate_up.reshape(*gate_up.shape[:2], -1), down))
-    tiling = _Tiling(tile, together, experts.shape[-1], platform)
-    tokens, gates = jnp.reshape(x, (-1, x.shape[-1])), jnp.reshape(gates, (-1, 1))
-    return _experts(tiling, (order, sizes), tokens, gates, tuple(weights)).reshape(x.shape)
+    """An `ExpertsKernel`. `tile` and `together` are upper limits."""
+    count, tokens = len(down), math.prod(x.shape[:-1])
+    mean_load = experts.size / count
+    # Each tile pays for a pass over the weights, and a large one pays for padding. These factors were measured.
+    best_rows = min(8.5 * math.sqrt(mean_load), 1.25 * mean_load)
+    rows = min(tile, tokens, TILE_MULTIPLE * math.ceil(best_rows / TILE_MULTIPLE))
+    # Groups stay small if there are few experts, whose loads are seldom alike, or few tokens, which leave most idle.
+    together = math.gcd(count, max(min(together, count // 4, int(mean_load)), 1))
+    tiling = _Tiling(rows, together, experts.shape[-1], platform)
+
+    sorting = sort_choices(experts, count)
+    route = _Route(sorting.choice_in_row, sorting.group_sizes)
+    flat_x, flat_gates = jnp.reshape(x, (tokens, x.shape[-1])), jnp.reshape(gates, (-1, 1))
+    matrices = gate_up.reshape(*gate_up.shape[:2], -1), down
+    weights = _Matrices(*(cast(jnp.asarray(matrix), x.dtype, platform) for matrix in matrices))
+    return _experts(tiling, route, flat_x, flat_gates, weights).reshape(x.shape)
 
 
-def _each_group(tiling: _Tiling, route: Route, visit: Callable[..., Any], carry: Any) -> Any:
-    """Calls visit(experts, each_tile, carry) for the groups of experts that have tokens."""
-    order, sizes = route
-    groups, ends = jnp.argsort(-sizes).reshape(-1, tiling.together), jnp.cumsum(sizes)
+def _for_each_group(tiling: _Tiling, route: _Route, visit: Callable[[_Group, Carry], Carry], carry: Carry) -> Carry:
+    """Passes over the groups that have no tokens."""
+    by_load, ends = jnp.argsort(-route.loads).reshape(-1, tiling.together), jnp.cumsum(route.loads)
 
-    def step(index: Array, carry: Any) -> Any:
-        size, end = (each[groups[index], None] for each in (sizes, ends))
+    def run(index: Array, carry: Carry) -> Carry:
+        experts = by_load[index]
+        return visit(_Group(experts, route.loads[experts, None], ends[experts, None]), carry)
 
-        def each_tile(on_tile: Callable[[_Tile, Any], Any], carry: Any) -> Any:
-            def run(number: Array, carry: Any) -> Any:
-                rows = end - size + number * tiling.rows + jnp.arange(tiling.rows)
-                nowhere = len(order) + jnp.arange(rows.size).reshape(rows.shape)
-                choices = order[jnp.where(rows < end, rows, 0)]
-                return on_tile(
-                    fusion_barrier(_Tile(jnp.where(rows < end, choices, nowhere), choices // tiling.top_k)), carry
-                )
+    return lax.fori_loop(0, ceil_div(jnp.count_nonzero(route.loads), tiling.together), run, carry)
 
-            return lax.fori_loop(0, -(-size[0, 0] // tiling.rows), run, carry)
 
-        return visit(groups[index], each_tile, carry)
+def _for_each_tile(
+    tiling: _Tiling, route: _Route, group: _Group, visit: Callable[[_Tile, Carry], Carry], carry: Carry
+) -> Carry:
+    def run(index: Array, carry: Carry) -> Carry:
+        rows = group.ends - group.loads + index * tiling.rows + jnp.arange(tiling.rows)
+        is_filled = rows < group.ends
+        choices = route.choice_in_row[jnp.where(is_filled, rows, 0)]
+        out_of_range = len(route.choice_in_row) + jnp.arange(rows.size).reshape(rows.shape)  # distinct, for `_write`
+        tile = _Tile(jnp.where(is_filled, choices, out_of_range), choices // tiling.top_k)
+        return visit(fusion_barrier(tile), carry)
 
-    return lax.fori_loop(0, -(-jnp.count_nonzero(sizes) // tiling.together), step, carry)
+    return lax.fori_loop(0, ceil_div(group.loads[0, 0], tiling.rows), run, carry)
 
 
 def _read(rows: Array, indices: Array, mode: str = "clip") -> Array:
@@ -81,7 +116,7 @@ def _read(rows: Array, indices: Array, mode: str = "clip") -> Array:
     return fusion_barrier(found).reshape(*indices.shape, *rows.shape[1:])
 
 
-def _write(buffers: Any, indices: Array, values: Any) -> Any:
+def _write(buffers: Buffers, indices: Array, values: Buffers) -> Buffers:
     def write(buffer: Array, rows: Array) -> Array:
         return buffer.at[indices.ravel()].set(rows.reshape(-1, *buffer.shape[1:]), mode="drop", unique_indices=True)
 
@@ -89,63 +124,71 @@ def _write(buffers: Any, indices: Array, values: Any) -> Any:
 
 
 def _sum_choices(rows: Array, top_k: int) -> Array:
-    by_token = jnp.split(rows.reshape(len(rows) // top_k, -1), top_k, axis=1)
-    return sum(by_token, jnp.zeros((), jnp.float32))
+    """From [tokens * top_k, width], in the order of the tokens, to [tokens, width]."""
+    by_choice = jnp.split(rows.reshape(len(rows) // top_k, -1), top_k, axis=1)
+    return sum(by_choice, jnp.zeros((), jnp.float32))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _experts(tiling: _Tiling, route: Route, x: Array, gates: Array, weights: Matrices) -> Array:
-    return _forward(tiling, route, x, gates, weights)[0]
+def _experts(tiling: _Tiling, route: _Route, x: Array, gates: Array, weights: _Matrices) -> Array:
+    """`x` is [tokens, width], and `gates` is [tokens * top_k, 1]."""
+    out, _ = _forward(tiling, route, x, gates, weights)
+    return out
 
 
-def _forward(tiling: _Tiling, route: Route, x: Array, gates: Array, weights: Matrices) -> tuple[Array, Any]:
+def _forward(tiling: _Tiling, route: _Route, x: Array, gates: Array, weights: _Matrices) -> tuple[Array, _Residuals]:
     to_compute_dtype = partial(cast, dtype=x.dtype, platform=tiling.platform)
 
-    def visit(experts: Array, each_tile: Any, buffers: Any) -> Any:
-        gate_up, down = (fusion_barrier(matrix[experts]) for matrix in weights)
+    def visit_group(group: _Group, buffers: tuple[Array, Array]) -> tuple[Array, Array]:
+        gate_up, down = (fusion_barrier(matrix[group.experts]) for matrix in weights)
 
-        def on_tile(tile: _Tile, buffers: Any) -> Any:
+        def visit_tile(tile: _Tile, buffers: tuple[Array, Array]) -> tuple[Array, Array]:
             product = fusion_barrier(to_compute_dtype(contract("etm,emn->etn", _read(x, tile.tokens), gate_up)))
-            out = contract(
-                "etm,emn->etn", to_compute_dtype(activate(product, _read(gates, tile.choices, "fill"))), down
-            )
-            return _write(buffers, tile.choices, (product, to_compute_dtype(out)))
+            hidden = to_compute_dtype(activate(product, _read(gates, tile.choices, "fill")))
+            out = to_compute_dtype(contract("etm,emn->etn", hidden, down))
+            return _write(buffers, tile.choices, (product, out))
 
-        return each_tile(on_tile, buffers)
+        return _for_each_tile(tiling, route, group, visit_tile, buffers)
 
-    blanks = tuple(jnp.zeros((len(gates), weight.shape[2]), x.dtype) for weight in weights)
-    products, rows = _each_group(tiling, route, visit, blanks)
-    return to_compute_dtype(_sum_choices(rows, tiling.top_k)), (route, x, gates, weights, keep_product(products))
+    products, outs = (jnp.zeros((len(gates), matrix.shape[2]), x.dtype) for matrix in weights)
+    products, outs = _for_each_group(tiling, route, visit_group, (products, outs))
+    out = to_compute_dtype(_sum_choices(outs, tiling.top_k))
+    return out, _Residuals(route, x, gates, weights, keep_product(products))
 
 
-def _backward(tiling: _Tiling, saved: Any, d_out: Array) -> tuple[Any, ...]:
-    route, x, gates, weights, products = saved
+def _backward(tiling: _Tiling, residuals: _Residuals, d_out: Array) -> tuple[None, Array, Array, _Matrices]:
+    route, x, gates, weights, products = residuals
     to_compute_dtype = partial(cast, dtype=x.dtype, platform=tiling.platform)
     weight_gradient = partial(sum_outer_products, platform=tiling.platform)
+    # The gradients of each choice's input and gate, and those of the weights.
+    Gradients = tuple[tuple[Array, Array], _Matrices]
 
-    def visit(experts: Array, each_tile: Any, carry: Any) -> Any:
-        gate_up, down = (fusion_barrier(matrix[experts]) for matrix in weights)
+    def visit_group(group: _Group, gradients: Gradients) -> Gradients:
+        by_choice, d_weights = gradients
+        gate_up, down = (fusion_barrier(matrix[group.experts]) for matrix in weights)
 
-        def on_tile(tile: _Tile, carry: Any) -> Any:
-            buffers, (d_gate_up, d_down) = carry
-            rows, d_rows = (_read(each, tile.tokens) for each in (x, d_out))
+        def visit_tile(tile: _Tile, gradients: Gradients) -> Gradients:
+            by_choice, d_group = gradients
+            rows, d_rows = _read(x, tile.tokens), _read(d_out, tile.tokens)
             product = _read(products, tile.choices).astype(jnp.float32)
-            hidden, backward = jax.vjp(activate, product, _read(gates, tile.choices, "fill"))
-            d_product, d_gates = backward(contract("etn,emn->etm", d_rows, down))
+            hidden, activate_backward = jax.vjp(activate, product, _read(gates, tile.choices, "fill"))
+            d_product, d_gates = activate_backward(contract("etn,emn->etm", d_rows, down))
             d_product = fusion_barrier(to_compute_dtype(d_product))
-            sums = (
-                d_gate_up + weight_gradient(rows, d_product),
-                d_down + weight_gradient(to_compute_dtype(hidden), d_rows),
+            d_group = _Matrices(
+                d_group.gate_up + weight_gradient(rows, d_product),
+                d_group.down + weight_gradient(to_compute_dtype(hidden), d_rows),
             )
-            results = to_compute_dtype(contract("etn,emn->etm", d_product, gate_up)), d_gates
-            return _write(buffers, tile.choices, results), sums
+            d_inputs = to_compute_dtype(contract("etn,emn->etm", d_product, gate_up))
+            return _write(by_choice, tile.choices, (d_inputs, d_gates)), d_group
 
-        buffers, sums = each_tile(on_tile, (carry[0], (jnp.zeros(gate_up.shape), jnp.zeros(down.shape))))
-        return buffers, _write(carry[1], experts, tuple(map(to_compute_dtype, sums)))
+        zeros = _Matrices(jnp.zeros(gate_up.shape), jnp.zeros(down.shape))
+        by_choice, d_group = _for_each_tile(tiling, route, group, visit_tile, (by_choice, zeros))
+        return by_choice, _write(d_weights, group.experts, jax.tree.map(to_compute_dtype, d_group))
 
-    blanks = jnp.zeros((len(gates), x.shape[1]), x.dtype), jnp.zeros_like(gates)
-    (d_rows, d_gates), d_weights = _each_group(tiling, route, visit, (blanks, tuple(map(jnp.zeros_like, weights))))
-    return None, to_compute_dtype(_sum_choices(d_rows, tiling.top_k)), d_gates, d_weights
+    by_choice = jnp.zeros((len(gates), x.shape[1]), x.dtype), jnp.zeros_like(gates)
+    start = by_choice, jax.tree.map(jnp.zeros_like, weights)
+    (d_inputs, d_gates), d_weights = _for_each_group(tiling, route, visit_group, start)
+    return None, to_compute_dtype(_sum_choices(d_inputs, tiling.top_k)), d_gates, d_weights
 
 
 _experts.defvjp(_forward, _backward)

@@ -1,10 +1,11 @@
-"""Cross-entropy fused with the output projection, so that only one chunk of tokens has logits at a time.
+"""Cross-entropy fused with the output layer, so that only one chunk of tokens has logits at a time.
 
-The loss is a scalar, so its gradient is formed while each chunk's logits are at hand and only scaled later.
+The loss is a scalar. So the forward pass forms its gradient while a chunk's logits are at hand, and the backward pass
+only scales that.
 """
 
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,69 +13,89 @@ from jax import Array, lax
 
 from llmtrain.models.kernels.cpu import exp_as
 from llmtrain.models.kernels.matmul import contract, pad_to, sum_outer_products
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.rules import MeshAxes
 
-Chunks = tuple[Array, Array, Array]
+
+class _Options(NamedTuple):
+    vocab_axes: MeshAxes
+    platform: str
+
+
+class _Chunk(NamedTuple):
+    hidden: Array  # [tokens, width]
+    targets: Array  # [tokens, 1]
+    scored: Array  # [tokens, 1]
+
+
+class _ChunkLoss(NamedTuple):
+    """The gradient of the logits is `d_logits * row_factor`. Keeping the two apart saves a pass over the logits."""
+
+    loss: Array
+    d_logits: Array  # [tokens, vocabulary]
+    row_factor: Array  # [tokens, 1]
 
 
 def cross_entropy_sum(
-    hidden: Array, output: Array, targets: Array, scored: Array, chunk: int, platform: str, vocab_axes: MeshAxes = ()
+    hidden: Array, output: Array, targets: Array, scored: Array, vocab_axes: MeshAxes = (), *, chunk: int, platform: str
 ) -> Array:
-    """The loss summed over the `scored` tokens. `hidden` is [..., width] and `output` is [width, vocabulary].
+    """The loss summed over the `scored` tokens. `hidden` is [..., width], and `output` is [width, vocabulary].
 
-    With `vocab_axes`, `output` is this device's part of the vocabulary and `targets` count from its start. The
+    With `vocab_axes`, `output` is this device's part of the vocabulary, and `targets` count from that part's start. The
     result is then this device's term of a sum over those axes, and its gradient is right only as part of that sum.
     """
     tokens = targets.size
-    chunks = -(-tokens // chunk)
-    chunk = -(-tokens // chunks)
+    count = ceil_div(tokens, chunk)
 
     def in_chunks(x: Array) -> Array:
-        return pad_to(x.reshape(tokens, -1), (chunks, 1)).reshape(chunks, chunk, -1)
+        return pad_to(x.reshape(tokens, -1), (count, 1)).reshape(count, ceil_div(tokens, count), -1)
 
-    return _chunked(platform, vocab_axes, output, (in_chunks(hidden), in_chunks(targets), in_chunks(scored)))
+    chunks = _Chunk(in_chunks(hidden), in_chunks(targets), in_chunks(scored))
+    return _sum_over_chunks(_Options(vocab_axes, platform), output, chunks)
 
 
-def _chunk_loss(platform: str, vocab_axes: MeshAxes, output: Array, chunk: Chunks) -> tuple[Array, Array, Array]:
-    """One chunk's loss, and its gradient with respect to the logits as a matrix and a factor for each row.
-
-    Leaving the softmax's division to that factor saves a pass over the logits.
-    """
+def _chunk_loss(options: _Options, output: Array, chunk: _Chunk) -> _ChunkLoss:
     hidden, targets, scored = chunk
+    exp = partial(exp_as, dtype=hidden.dtype, platform=options.platform)
     logits = contract("td,dv->tv", hidden, output)
-    peak = lax.pmax(logits.max(-1, keepdims=True), vocab_axes)
-    weights = exp_as(logits - peak, hidden.dtype, platform)
-    total = lax.psum(weights.sum(-1, jnp.float32, keepdims=True), vocab_axes)
-    held_here = scored & (targets >= 0) & (targets < logits.shape[-1])
-    target = jnp.take_along_axis(logits, targets, -1, mode="clip") - peak
-    at_target = (exp_as(target, hidden.dtype, platform) - total).astype(hidden.dtype)
-    place = jnp.arange(len(targets))[:, None], jnp.where(held_here, targets, logits.shape[-1])
-    d_logits = weights.at[place].set(at_target, mode="drop", unique_indices=True)
-    return jnp.where(held_here, jnp.log(total) - target, 0).sum(), d_logits, scored / total
+    vocabulary = logits.shape[-1]
+    row_max = lax.pmax(logits.max(-1, keepdims=True), options.vocab_axes)
+    exps = exp(logits - row_max)
+    row_sum = lax.psum(exps.sum(-1, jnp.float32, keepdims=True), options.vocab_axes)
+
+    # Of the devices that divide the vocabulary, the one that holds a token's target counts its loss.
+    counted = scored & (targets >= 0) & (targets < vocabulary)
+    target_logit = jnp.take_along_axis(logits, targets, -1, mode="clip") - row_max
+    loss = jnp.where(counted, jnp.log(row_sum) - target_logit, 0).sum()
+
+    # The gradient is softmax - one_hot, which is (exps - row_sum * one_hot) / row_sum.
+    at_target = (exp(target_logit) - row_sum).astype(hidden.dtype)
+    rows, columns = jnp.arange(len(targets))[:, None], jnp.where(counted, targets, vocabulary)
+    d_logits = exps.at[rows, columns].set(at_target, mode="drop", unique_indices=True)
+    return _ChunkLoss(loss, d_logits, row_factor=scored / row_sum)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> Array:
-    return lax.map(lambda chunk: _chunk_loss(platform, vocab_axes, output, chunk)[0], chunks).sum()
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_over_chunks(options: _Options, output: Array, chunks: _Chunk) -> Array:
+    """The arrays of `chunks` have a leading dimension of chunks."""
+    return lax.map(lambda chunk: _chunk_loss(options, output, chunk).loss, chunks).sum()
 
 
-def _forward(platform: str, vocab_axes: MeshAxes, output: Array, chunks: Chunks) -> tuple[Array, tuple[Array, Array]]:
-    def add_chunk(d_output: Array, chunk: Chunks) -> tuple[Array, Any]:
-        loss, d_logits, factor = _chunk_loss(platform, vocab_axes, output, chunk)
-        d_hidden, hidden = (
-            (x * factor).astype(output.dtype) for x in (contract("tv,dv->td", d_logits, output), chunk[0])
-        )
-        return d_output + sum_outer_products(hidden, d_logits, platform), (loss, d_hidden)
+def _forward(options: _Options, output: Array, chunks: _Chunk) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(d_output: Array, chunk: _Chunk) -> tuple[Array, tuple[Array, Array]]:
+        loss, d_logits, row_factor = _chunk_loss(options, output, chunk)
+        d_hidden = (contract("tv,dv->td", d_logits, output) * row_factor).astype(output.dtype)
+        scaled_hidden = (chunk.hidden * row_factor).astype(output.dtype)
+        return d_output + sum_outer_products(scaled_hidden, d_logits, options.platform), (loss, d_hidden)
 
     d_output, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros(output.shape), chunks)
     return losses.sum(), (d_output, d_hidden)
 
 
-def _backward(
-    platform: str, vocab_axes: MeshAxes, saved: tuple[Array, Array], d_loss: Array
-) -> tuple[Array, tuple[Array, None, None]]:
-    d_output, d_hidden = ((gradient * d_loss).astype(saved[1].dtype) for gradient in saved)
-    return d_output, (d_hidden, None, None)
+def _backward(options: _Options, gradients: tuple[Array, Array], d_loss: Array) -> tuple[Array, _Chunk]:
+    d_output, d_hidden = gradients
+    dtype = d_hidden.dtype
+    return (d_output * d_loss).astype(dtype), _Chunk((d_hidden * d_loss).astype(dtype), None, None)  # type: ignore[arg-type]
 
 
-_chunked.defvjp(_forward, _backward)
+_sum_over_chunks.defvjp(_forward, _backward)

@@ -8,8 +8,9 @@ from helpers import arguments
 
 from llmtrain.cli.commands import compile_check as command
 from llmtrain.cli.commands.options import show_plan
-from llmtrain.cli.output import MEMORY_ADVICE, make_console
+from llmtrain.cli.output import make_console
 from llmtrain.cli.views.layouts import memory_advice
+from llmtrain.presets.failures import MEMORY_ADVICE
 from llmtrain.presets.hardware import Topology
 from llmtrain.presets.preset_file import shipped_presets
 from llmtrain.trainer.aot import absent_devices, compile_check

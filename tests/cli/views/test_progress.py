@@ -13,7 +13,7 @@ from rich.console import Console
 
 from llmtrain.cli.views.curves import chart
 from llmtrain.cli.views.fitting import short_count, short_duration
-from llmtrain.cli.views.progress import show_training, with_lines
+from llmtrain.cli.views.progress import training_display
 from llmtrain.trainer.store.history import MAX_POINTS, Curve
 
 
@@ -42,6 +42,12 @@ def step(number, more=None):
     metrics = {"step": number, "loss": 2.5, "grad_norm": 0.25, "learning_rate": 3e-4, "skipped": False}
     metrics |= {"tokens": 4_000_000, "tokens_seen": 4_000_000 * number, "step_seconds": 2.0, "tokens_per_second": 2e6}
     return metrics | (more or {})
+
+
+def show_training(console, steps, *arguments, **options):
+    with training_display(console, *arguments, **options) as show:
+        for metrics in steps:
+            show(metrics)
 
 
 def logged(steps, total):
@@ -128,7 +134,7 @@ def test_a_skipped_step_and_the_last_one_before_an_error_are_printed():
 
     console = screen(terminal=False)
     with pytest.raises(OSError):
-        list(with_lines(console, failing(), 9))
+        show_training(console, failing(), 0, 9)
     assert re.search(r"step 2/9  loss nan.*\n.*skipped: not finite\nstep 3/9", printed(console))
 
 

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import plan_for, sizes, trainer_for
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +15,7 @@ from llmtrain.models.decoder import Decoder
 from llmtrain.models.huggingface import writer
 from llmtrain.models.huggingface.config import differences, from_fields, to_fields
 from llmtrain.models.huggingface.reader import Reader
-from llmtrain.models.weights import named_variables
+from llmtrain.models.weights import trained, weights_of
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.preset_file import load_preset, shipped_presets
 from llmtrain.presets.schema import ModelConfig
@@ -30,7 +29,7 @@ def preset(name, **changes):
 
 
 def parameters(name):
-    return named_variables(Decoder(preset(name)), nnx.Param)
+    return trained(weights_of(Decoder(preset(name))))
 
 
 def edit_config(folder, **changes):
@@ -45,8 +44,8 @@ def edit_tensors(folder, changes):
 
 def read(folder, *overrides, devices=1):
     trainer = Trainer(plan_for(f"model.init_from={folder}", *overrides, devices=devices))
-    wanted = trainer.stored_state.params | trainer.stored_state.router
-    return Reader(folder, trainer.config.model, trainer.variables).read(wanted)
+    wanted = trainer.stored_shapes.params | trainer.stored_shapes.router
+    return Reader(folder, trainer.config.model, trainer.weights).read(wanted)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def test_sharded_files_are_read_into_any_mesh(mesh, monkeypatch):
     assert len(list(Path("model").glob("model-0*.safetensors"))) > 3
     trainer = Trainer(plan_for("model.init_from=model", *sizes(mesh), devices=16))
     state = jax.block_until_ready(trainer.new_state())
-    assert all(value.sharding == trainer.abstract_state.params[name].sharding for name, value in state.params.items())
+    assert all(value.sharding == trainer.state_shapes.params[name].sharding for name, value in state.params.items())
     state = trainer.to_stored(state)
     jax.tree.map(np.testing.assert_array_equal, state.params | state.router, weights)
 

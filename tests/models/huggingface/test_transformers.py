@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from formats import write
-from helpers import arguments, assert_close, normal, plan_for
+from helpers import arguments, assert_close, hidden_states, normal, plan_for
 from pretrained import add_tokenizer, invoke, write_model
 
 from llmtrain.data.packing import pack
@@ -15,7 +15,6 @@ from llmtrain.models.generation import Generator
 from llmtrain.models.huggingface.config import from_fields
 from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.layers.rope import embed_positions, softmax_scale
-from llmtrain.models.weights import with_values
 from llmtrain.trainer.step import Trainer
 
 SHAPE = {
@@ -62,7 +61,7 @@ def imported(oracle, fields, *overrides):
 def our_logits(trainer, weights):
     @jax.jit
     def logits(weights, batch):
-        hidden, _ = with_values(trainer.model, weights)(batch.inputs, batch.positions, batch.real, trainer.compute)
+        hidden = hidden_states(trainer, weights, batch)
         return hidden @ (weights["output"] if "output" in weights else weights["embedding"].T)
 
     return logits(weights, pack(IDS[:, None], 40))
@@ -80,11 +79,11 @@ def test_logits_loss_gradients_cache_and_export_match(oracle, family):
     logits = np.array(oracle("logits", Path("theirs"), IDS[:, :-1]))
     assert_same_logits(our_logits(trainer, weights), logits)
 
-    grads, loss, _ = jax.jit(trainer.gradients)(state.params, state.router, pack(IDS[:, None], 40))
+    grads, (loss, *_) = jax.jit(trainer.gradients)(state.params, state.router, pack(IDS[:, None], 40))
     assert loss / 80 == pytest.approx(oracle("gradients", Path("theirs"), IDS, Path("grads")), abs=1e-5)
-    assert_close(grads, Reader("grads", model, trainer.variables).read(trainer.stored_state.params), 1e-4)
+    assert_close(grads, Reader("grads", model, trainer.weights).read(trainer.stored_shapes.params), 1e-4)
 
-    generator = Generator(trainer.model, trainer.compute, lambda name, _: weights[name])
+    generator = Generator(trainer.decoder, trainer.compute, lambda name, _: weights[name])
     caches, _ = generator.start(IDS[0, :1].tolist(), 39)
     assert_same_logits([generator.feed(caches, IDS[:1, at : at + 1], at) for at in range(1, 40)], logits[0, 1:])
 
@@ -107,7 +106,7 @@ def test_50_steps_follow_pytorchs_adamw(oracle):
     step, losses = trainer.compile_step(), []
     for ids in batches:
         state, metrics = step(state, trainer.place(pack(ids[:, None], 40)))
-        losses.append(float(metrics["loss"]))
+        losses.append(float(metrics.scalars["loss"]))
     cosine = 0.1 + 0.45 * (1 + np.cos(np.pi * np.arange(1, 46) / 45))
     rates = 0.003 * np.concatenate([np.arange(1, 6) / 5, cosine])
     np.testing.assert_allclose(losses, oracle("train", Path("theirs"), batches, rates), atol=1e-4, rtol=0)

@@ -11,6 +11,7 @@ from helpers import assert_close, normal, random_batch, value_and_grads
 from jax.experimental import pallas
 
 from llmtrain.models.kernels.choice import fused_kernels
+from llmtrain.models.kernels.interface import AttentionMask
 from llmtrain.models.parallel.context import zigzag_order
 
 HERE = jax.default_backend()
@@ -30,6 +31,11 @@ def kernels(request, monkeypatch):
 
 def to_compute_dtype(function):
     return lambda *inputs: function(*(x.astype(DTYPE) for x in inputs)).astype("float32")
+
+
+def whole_documents(index_in_row, index_in_document):
+    start = index_in_row - index_in_document
+    return AttentionMask(start, index_in_row, start)
 
 
 def exactly(function, *inputs):
@@ -59,17 +65,26 @@ def test_attention(kernels, documents, heads, kv_heads, key_size, value_size, sh
     inputs = rounded(*((batch, length, *x) for x in ((heads, key_size), (kv_heads, key_size), (kv_heads, value_size))))
 
     def ours(q, k, v):
-        return kernels.attention(q[:, mine], k, v, last - positions[:, mine], last, scale, run)
+        return kernels.attention(q[:, mine], k, v, whole_documents(last, positions[:, mine]), scale, run)
 
     expected = exactly(lambda *qkv: naive.attention(*qkv, positions, scale)[:, mine], *inputs)
     assert_close(value_and_grads(to_compute_dtype(ours), *inputs), expected, TOLERANCE)
+
+
+def test_a_mask_that_is_narrower_than_the_documents_is_kept(kernels):
+    positions, index = random_batch([[100, 156]], 256).positions, np.arange(256)[None]
+    earlier_keys, inputs = np.minimum(positions, 40), rounded(*[(1, 256, 1, 16)] * 3)
+    mask = AttentionMask(index - earlier_keys, index, index - positions)
+    ours = to_compute_dtype(lambda *qkv: kernels.attention(*qkv, mask, 0.25, 256))
+    expected = exactly(lambda *qkv: naive.attention(*qkv, positions, 0.25, window=41), *inputs)
+    assert_close(value_and_grads(ours, *inputs), expected, TOLERANCE)
 
 
 def test_packed_documents_do_not_see_each_other(kernels):
     positions = random_batch([[150, 250], [2] * 200], 400).positions
     last = np.tile(np.arange(400), (2, 1))
     changed = np.stack([last[0] < 150, last[0] // 2 % 2 == 0])
-    attend = jax.jit(to_compute_dtype(lambda x: kernels.attention(x, x, x, last - positions, last, 0.2, 400)))
+    attend = jax.jit(to_compute_dtype(lambda x: kernels.attention(x, x, x, whole_documents(last, positions), 0.2, 400)))
     (x,) = normal((2, 400, 1, 16))
     before, after = attend(x), attend(x + 3 * changed[..., None, None])
     np.testing.assert_array_equal(after[~changed], before[~changed])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmtrain.models.kernels.cpu import cast, exp_as
-from llmtrain.models.kernels.matmul import matmul
+from llmtrain.models.kernels.matmul import cpu_matmul, matmul
 from llmtrain.models.kernels.portable.attention import attention as attention_over_spans
 from llmtrain.models.kernels.portable.experts import tiled_experts
 from llmtrain.models.kernels.portable.loss import cross_entropy_sum
@@ -39,7 +39,7 @@ def in_precision(dtype, function):
 @PRECISIONS
 @pytest.mark.parametrize("shapes", [((2, 5, 8), (8, 12)), ((1, 1, 12), (12, 8)), ((7, 1), (1, 3))])
 def test_matmul(platform, dtype, tolerance, shapes):
-    ours = in_precision(dtype, partial(matmul, platform=platform))
+    ours = in_precision(dtype, cpu_matmul if platform == "cpu" else matmul)
     inputs = normal(*shapes)
     assert_close(as_compiled(platform, ours, *inputs), value_and_grads(jnp.matmul, *inputs), tolerance)
 
@@ -93,7 +93,8 @@ def test_loss(platform, dtype, tolerance, chunk):
     inputs = normal((3, 11, 8), (8, 258))
 
     def ours(hidden, output):
-        return cross_entropy_sum(hidden.astype(dtype), output.astype(dtype), batch.targets, batch.real, chunk, platform)
+        inputs = hidden.astype(dtype), output.astype(dtype), batch.targets, batch.real
+        return cross_entropy_sum(*inputs, chunk=chunk, platform=platform)
 
     expected = value_and_grads(partial(naive.cross_entropy_sum, targets=batch.targets, scored=batch.real), *inputs)
     assert_close(as_compiled(platform, ours, *inputs), expected, tolerance)
@@ -103,7 +104,9 @@ def test_loss(platform, dtype, tolerance, chunk):
 def test_loss_never_holds_all_logits():
     targets = np.zeros(8192, np.int32)
     shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8192, 16), (16, 4096)))
-    needs = temporary_bytes(lambda *inputs: cross_entropy_sum(*inputs, targets, targets == 0, 128, "cpu"), *shapes)
+    needs = temporary_bytes(
+        lambda *inputs: cross_entropy_sum(*inputs, targets, targets == 0, chunk=128, platform="cpu"), *shapes
+    )
     assert needs < 8192 * 4096 * 4 / 16
 
 
@@ -164,7 +167,7 @@ def test_expert_products_follow_the_tokens_not_the_experts(monkeypatch):
         assert 2048 <= sum(multiplied) / 2 < 2 * 2048
 
 
-def test_narrowing_by_integers_is_the_usual_conversion():
+def test_casting_by_integers_is_the_usual_conversion():
     low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
     x = jnp.asarray((np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | low).view(np.float32))
     np.testing.assert_array_equal(*(y.astype("float32") for y in (cast(x, jnp.bfloat16, "cpu"), x.astype("bfloat16"))))

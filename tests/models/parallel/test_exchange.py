@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import naive
@@ -8,9 +6,9 @@ import pytest
 from helpers import assert_close, normal, value_and_grads
 from jax.sharding import Mesh, PartitionSpec
 
-from llmtrain.models.kernels.all_to_all import all_to_all, ragged_all_to_all
+from llmtrain.models.kernels.all_to_all import padded_all_to_all, ragged_all_to_all
 from llmtrain.models.kernels.choice import portable_kernels
-from llmtrain.models.parallel.exchange import exchanged_experts
+from llmtrain.models.parallel.exchange import Exchange
 
 TOKENS, EXPERTS = 64, 8
 ROUTES = {
@@ -34,15 +32,15 @@ def as_documented(rows, out, starts, sent, landings, received, axis_name):
     return out
 
 
-def on_four_devices(local, swap):
+def on_four_devices(local, send_rows):
     split = PartitionSpec("e")
-    kernel = partial(exchanged_experts, local, swap, ("e",))
+    kernel = Exchange(local, send_rows, ("e",))
     return jax.shard_map(kernel, mesh=Mesh(jax.devices()[:4], "e"), in_specs=split, out_specs=split, check_vma=False)
 
 
 @pytest.mark.parametrize("experts", ROUTES.values(), ids=ROUTES)
-@pytest.mark.parametrize("swap", [all_to_all, ragged_all_to_all])
-def test_no_token_is_dropped_and_no_buffer_grows_under_skew(experts, swap, monkeypatch):
+@pytest.mark.parametrize("send_rows", [padded_all_to_all, ragged_all_to_all])
+def test_no_token_is_dropped_and_no_buffer_grows_under_skew(experts, send_rows, monkeypatch):
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", as_documented)
     buffer_rows = set()
 
@@ -51,6 +49,6 @@ def test_no_token_is_dropped_and_no_buffer_grows_under_skew(experts, swap, monke
         return portable_kernels("cpu").experts(rows, *rest)
 
     inputs = normal((TOKENS, 8), experts.shape, (EXPERTS, 8, 2, 6), (EXPERTS, 6, 8))
-    actual = value_and_grads(lambda x, *rest: on_four_devices(local, swap)(x, experts, *rest), *inputs)
+    actual = value_and_grads(lambda x, *rest: on_four_devices(local, send_rows)(x, experts, *rest), *inputs)
     assert_close(actual, value_and_grads(lambda x, *rest: naive.routed_experts(x, experts, *rest), *inputs), 1e-5)
     assert buffer_rows == {40}  # a balanced load is 32 rows, and the worst 128

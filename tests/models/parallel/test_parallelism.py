@@ -46,16 +46,16 @@ def rule_file(rules, axes=None):
 def run(trainer):
     arguments = *on_mesh(trainer, random_weights(trainer)), trainer.place(BATCH)
     compiled = jax.jit(trainer.gradients).lower(*arguments).compile(compiler_options(trainer.compute))
-    grads, loss, stats = jax.block_until_ready(compiled(*arguments))
+    grads, sums = jax.block_until_ready(compiled(*arguments))
     if trainer.placement.rearranges:
-        empty = trainer.placement.layer_in_slot < 0
-        staged = [name for name in grads if "layers" in trainer.params[name].logical]
+        empty = trainer.placement.block_in_slot < 0
+        staged = [name for name in grads if "layers" in trainer.trained_weights[name].logical]
         assert not any(np.asarray(grads[name])[empty].any() for name in staged)
-    totals = {"loss": loss}
-    if stats:
-        load = jax.jit(trainer.placement.to_layers)({"moe_layers.mlp.router.bias": stats.load})  # laid out alike
+    totals = {"loss": sums.loss}
+    if stats := sums.routers.get("moe_layers"):
+        load = jax.jit(trainer.placement.to_stored)({"moe_layers.mlp.router.bias": stats.load})  # laid out alike
         totals |= {"balance": np.sum(stats.balance_loss), "load": load}
-    return SimpleNamespace(grads=jax.jit(trainer.placement.to_layers)(grads), totals=totals, program=compiled.as_text())
+    return SimpleNamespace(grads=jax.jit(trainer.placement.to_stored)(grads), totals=totals, program=compiled.as_text())
 
 
 @functools.cache
@@ -173,7 +173,7 @@ MOE_RULES = {
 def with_moe_rules(rules):
     override = rule_file([*DENSE_RULES, *(f"{name} {axes}" for name, axes in rules.items())])
     trainer = trainer_for("deepseek", override, *sizes("expert=2 tensor=2"), devices=8)
-    return trainer, jax.jit(trainer.gradients).lower(*trainer.abstract_state[1:3], RAGGED).as_text()
+    return trainer, jax.jit(trainer.gradients).lower(*trainer.state_shapes[1:3], RAGGED).as_text()
 
 
 def test_moe_rules_equal_to_the_dense_ones_give_the_same_program():
@@ -183,7 +183,7 @@ def test_moe_rules_equal_to_the_dense_ones_give_the_same_program():
 @pytest.mark.parametrize("name", MOE_RULES)
 def test_a_moe_rule_changes_moe_tensors_and_no_others(name):
     def specs(trainer):
-        tensors = describe_weights(trainer.plan, trainer.variables) + describe_activations(trainer.plan)
+        tensors = describe_weights(trainer.plan, trainer.weights) + describe_activations(trainer.plan)
         return {tensor.name: tensor.spec for tensor in tensors}
 
     base = MOE_RULES | {"activation_embed_moe": ""} if name == "activation_norm_length_moe" else MOE_RULES

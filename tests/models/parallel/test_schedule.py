@@ -23,13 +23,13 @@ def test_every_microbatch_passes_every_layer_once_and_in_order(layers, stages, m
         held = [held[-1], *held[:-1]]
     for microbatch in range(microbatches):
         assert finished[schedule.exit_tick(microbatch)] == (microbatch, list(range(layers)))
-    assert schedule.idle_share == pytest.approx(1 - busy / (schedule.ticks * stages * depth))
+    assert schedule.idle_fraction == pytest.approx(1 - busy / (schedule.ticks * stages * depth))
 
 
 def test_repeats_shrink_the_bubble_and_are_chosen_by_default():
     plain, circular = (plan_schedule(ModelConfig(layers=16), PipelineConfig(repeats=each), 4, 4) for each in (1, None))
-    assert (plain.microbatches, plain.idle_share) == (4, pytest.approx(3 / 7))
-    assert (circular.repeats, circular.idle_share) == (4, pytest.approx(3 / 19))
+    assert (plain.microbatches, plain.idle_fraction) == (4, pytest.approx(3 / 7))
+    assert (circular.repeats, circular.idle_fraction) == (4, pytest.approx(3 / 19))
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3, 8])

@@ -16,8 +16,8 @@ from commands import free_port, started
 from formats import write
 from helpers import arguments, plan_for, sizes
 
-from llmtrain.cli.output import explain
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.failures import explain
 from llmtrain.trainer.cluster import join
 from llmtrain.trainer.plan.host_rows import host_lanes
 

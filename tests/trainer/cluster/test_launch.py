@@ -10,8 +10,8 @@ from helpers import plan_for, sizes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmtrain.cli.hosts import find_place
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.cluster.job import find_place
 from llmtrain.trainer.cluster.watchdog import Judge
 from llmtrain.trainer.plan.host_rows import batch_parts
 from llmtrain.trainer.runtime import compile_cache

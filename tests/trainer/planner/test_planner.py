@@ -11,15 +11,16 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology, chips
 from llmtrain.trainer.aot.absent_devices import has_compiler
 from llmtrain.trainer.aot.compile_check import check_compile
-from llmtrain.trainer.aot.program_text import read_collectives, sent_share
+from llmtrain.trainer.aot.program_text import read_collectives
 from llmtrain.trainer.plan.flops import flops_per_token
 from llmtrain.trainer.plan.settings import resolve_config
 from llmtrain.trainer.plan.sharding_check import check_sharding
 from llmtrain.trainer.plan.without_data import plan_without_data
-from llmtrain.trainer.planner.costs import divide_job
-from llmtrain.trainer.planner.memory import held_layers, layer_runs
+from llmtrain.trainer.planner.costs import device_costs
+from llmtrain.trainer.planner.memory import device_work, state_bytes
+from llmtrain.trainer.planner.network import LINK_SPEED, Network, sent_fraction
 from llmtrain.trainer.planner.search import Planner
-from llmtrain.trainer.planner.step_time import BUBBLE, LINK_SPEED, Network
+from llmtrain.trainer.planner.step_time import BUBBLE
 
 
 def planner_for(presets, devices, settings="", chip="h100"):
@@ -37,33 +38,31 @@ def planner_for(presets, devices, settings="", chip="h100"):
         ("deepseek", "stage=4 expert=2"),
     ],
 )
-def test_the_shares_add_up_to_the_real_state_and_flops(family, mesh):
+def test_the_costs_add_up_to_the_real_state_and_flops(family, mesh):
     trainer = trainer_for(family, *sizes(mesh), devices=8)
     config, plan = trainer.config, trainer.plan
-    shares, held = divide_job(config, plan.layout, trainer.params), held_layers(config, plan.schedule)
-    leaves = jax.tree.leaves((trainer.abstract_state.params, trainer.abstract_state.optimizer))
-    real = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves if leaf.shape)
-    final_norm = 3 * config.model.width
-    assert sum(held[part] * (each.stored + each.moments) for part, each in shares.items()) == real - final_norm
+    costs, work = device_costs(config, plan.layout, trainer.weights), device_work(config, plan.schedule)
+    leaves = [leaf for leaf in jax.tree.leaves(trainer.state_shapes) if leaf.shape]  # all but the counters
+    real = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+    assert state_bytes(costs, work) == real
 
     if family == "llama":  # no device repeats another's products
-        layers = held_layers(config, None)
-        forward = sum(layers[part] * (each.flops + each.attention_flops) for part, each in shares.items())
-        assert 3 * forward * 8 / 24 == pytest.approx(flops_per_token(config.model, trainer.params, 24))
+        forward = sum(work[part].runs * (each.flops + each.attention_flops) for part, each in costs.items())
+        assert 3 * forward * 8 / 24 == pytest.approx(flops_per_token(config.model, trainer.weights, 24))
 
 
 def test_the_traffic_of_weights_is_that_of_the_compiled_step():
     trainer = trainer_for("llama", "train.grad_accum=2", devices=4)
-    shares = divide_job(trainer.config, trainer.plan.layout, trainer.params)
-    runs, fsdp = layer_runs(trainer.config, None), ("fsdp",)
+    shares = device_costs(trainer.config, trainer.plan.layout, trainer.trained_weights)
+    runs, fsdp = device_work(trainer.config, None), ("fsdp",)
     compiled = {each.kind: each for each in read_collectives(trainer.compile_step().as_text(), {"fsdp": 4})}
-    scattered = sum(runs[part][0] * each.scatters["reduce-scatter", fsdp] for part, each in shares.items())
-    assert compiled["reduce-scatter"].bytes_per_step == 2 * scattered * sent_share("reduce-scatter", 4)
+    scattered = sum(runs[part].runs * each.scatters["reduce-scatter", fsdp] for part, each in shares.items())
+    assert compiled["reduce-scatter"].bytes_per_step == 2 * scattered * sent_fraction("reduce-scatter", 4)
 
 
 def test_links_inside_and_across_nodes():
     network = Network(plan_for(*sizes("data=4 fsdp=4 tensor=4"), devices=64).layout, chips()["h100"])
-    assert network.local["tensor"] == 4 and network.local["fsdp"] == 2 and network.local["data"] == 1
+    assert [network.in_a_node[axis] for axis in ("tensor", "fsdp", "data")] == [4, 2, 1]
 
     def price(kind, axis):
         cause, _, each_byte = network.price(kind, (axis,))
@@ -120,7 +119,7 @@ def test_pasted_overrides_give_the_plan_that_was_estimated(model, mesh, cluster,
         overrides = planner.overrides(candidate)
         assert not pin or pin in overrides
         plan = plan_without_data(resolve_config([mesh, model], ["train.seq_len=4096", *overrides]), cluster[1])
-        check_sharding(plan, planner.params)
+        check_sharding(plan, planner.weights)
         assert (plan.layout, plan.schedule) == (candidate.plan.layout, candidate.plan.schedule)
         assert planner.estimate(plan).peak_bytes == candidate.peak_bytes
 

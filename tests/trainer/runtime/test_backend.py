@@ -10,7 +10,7 @@ import pytest
 from commands import free_port, started
 from helpers import arguments, sizes, trainer_for
 
-from llmtrain.models.kernels.all_to_all import all_to_all, ragged_all_to_all
+from llmtrain.models.kernels.all_to_all import ragged_all_to_all
 from llmtrain.presets.hardware import parse_topology
 from llmtrain.trainer.aot.absent_devices import has_compiler
 from llmtrain.trainer.aot.compiler import lower_for
@@ -98,8 +98,8 @@ def test_compiled_for_an_h100_a_step_holds_the_fused_kernels_and_no_dense_expert
 
 
 def faulty_attention(right):
-    def ignores_documents(q, k, v, first, *rest):
-        return right(q, k, v, 0 * first, *rest)
+    def ignores_documents(q, k, v, mask, *rest):
+        return right(q, k, v, mask._replace(first_key=0 * mask.first_key), *rest)
 
     def loses_a_gradient(q, k, *rest):
         return right(q, jax.lax.stop_gradient(k), *rest)
@@ -131,8 +131,8 @@ def test_only_the_kernels_that_fail_are_replaced():
     fused = portable._replace(
         attention=lambda *inputs: portable.attention(*inputs[:-1], 64),  # right, in other blocks
         experts=lambda x, experts, *rest: portable.experts(x, experts % 4, *rest),  # takes padding for a token
-        swap=ragged_all_to_all,  # which XLA:CPU cannot compile
+        all_to_all=ragged_all_to_all,  # which XLA:CPU cannot compile
     )
     chosen = without_faulty(fused, trainer.compute, trainer.config.model)
-    assert chosen[:4] == (fused.attention, portable.experts, portable.loss, all_to_all)
+    assert chosen._replace(notes=()) == portable._replace(attention=fused.attention)
     assert len(chosen.notes) == 2

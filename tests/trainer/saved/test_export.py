@@ -14,7 +14,7 @@ from llmtrain.trainer.saved import exporting
 from llmtrain.trainer.store.checkpoints import Checkpoints
 from llmtrain.trainer.store.record import write_record
 from llmtrain.trainer.store.run_folder import RunFolder
-from llmtrain.trainer.store.weight_blocks import read_blocks
+from llmtrain.trainer.store.weight_parts import read_parts
 
 NAME = "moe_layers.mlp.gate_up"
 
@@ -26,7 +26,7 @@ def saved():
     rng = np.random.default_rng(0)
     state = jax.tree.map(
         lambda like: jax.device_put(rng.standard_normal(like.shape).astype(like.dtype), like.sharding),
-        trainer.stored_state._replace(optimizer={}),
+        trainer.stored_shapes._replace(optimizer={}),
     )
     folder = RunFolder("run")
     folder.path.mkdir()
@@ -38,10 +38,10 @@ def saved():
 
 def test_an_export_in_little_memory_holds_the_checkpoints_weights(saved, monkeypatch):
     _, trainer, weights = saved
-    monkeypatch.setattr(exporting, "MEMORY_SHARE", 0)
+    monkeypatch.setattr(exporting, "MEMORY_FRACTION", 0)
     invoke("export", "run", "--to", "model")
-    wanted = trainer.stored_state.params | trainer.stored_state.router
-    exported = Reader("model", trainer.config.model, trainer.variables).read(wanted)
+    wanted = trainer.stored_shapes.params | trainer.stored_shapes.router
+    exported = Reader("model", trainer.config.model, trainer.weights).read(wanted)
     jax.tree.map(np.testing.assert_array_equal, exported, weights)
 
 
@@ -50,7 +50,7 @@ def test_blocks_follow_the_shards_keep_to_their_size_and_are_checked(saved):
     weight = np.asarray(weights[NAME])
 
     def blocks(experts):
-        return list(read_blocks(folder, 1, f"params.{NAME}", weight.shape, 2, experts * weight[0, 0].nbytes))
+        return list(read_parts(folder, 1, f"params.{NAME}", weight.shape, 2, experts * weight[0, 0].nbytes))
 
     for experts, first in ((100, (3, 4)), (8, (2, 4)), (3, (1, 3))):
         read = blocks(experts)

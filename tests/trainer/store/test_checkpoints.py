@@ -31,7 +31,7 @@ from llmtrain.trainer.runtime.library_log import logged_to
 from llmtrain.trainer.store import checkpoint_format, checkpoints
 from llmtrain.trainer.store.checkpoints import Checkpoints, by_name, read_state, read_weights, restore
 from llmtrain.trainer.store.run_folder import RunFolder
-from llmtrain.trainer.store.weight_blocks import read_blocks
+from llmtrain.trainer.store.weight_parts import read_parts
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_checkpoints_that_format_1_left_without_an_index_open_and_stay_untouched
     ):
         jax.tree.map(np.testing.assert_array_equal, arrays, expected)
     embedding = expected["params.embedding"]
-    ((_, block),) = read_blocks(folder, 3, "params.embedding", embedding.shape, 0, 10**9)
+    ((_, block),) = read_parts(folder, 3, "params.embedding", embedding.shape, 0, 10**9)
     np.testing.assert_array_equal(block, embedding)
     invoke("export", folder.path, "--to", "model")
     exported = load_file(next(Path("model").glob("*.safetensors")))["model.embed_tokens.weight"]

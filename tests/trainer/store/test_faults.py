@@ -24,11 +24,11 @@ from fsspec.implementations.local import LocalFileSystem
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from llmtrain.cli.output import explain
 from llmtrain.data import cache
 from llmtrain.data.files import DataFile, ReadFailure
 from llmtrain.presets import retry
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.failures import explain
 from llmtrain.presets.remote import limit_waits
 from llmtrain.trainer.store import bucket
 from llmtrain.trainer.store.run_folder import RunFolder
@@ -37,7 +37,7 @@ NAMES = ["2", "10", "7.damaged-20260101-000000", "12.diverged-20260101-000000", 
 # The clients read their settings once a process, so each use of the mock has its own.
 IN_BUCKET = """
 import sys, time
-from llmtrain.cli.output import explain
+from llmtrain.presets.failures import explain
 from llmtrain.presets import retry
 from llmtrain.trainer.store import bucket
 from llmtrain.trainer.store.run_folder import RunFolder

@@ -15,27 +15,27 @@ from llmtrain.trainer.store.checkpoints import unreadable
 from llmtrain.trainer.store.run_folder import RunFolder
 
 
-def read_blocks(
+def read_parts(
     folder: RunFolder, step: int, name: str, shape: tuple[int, ...], leading: int, most_bytes: int
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """Each block with its start in the `leading` dimensions, which alone are cut. Damage shows after the last."""
+    """Each part with its start in the `leading` dimensions, which alone are cut. Damage shows after the last."""
     path, total = folder.checkpoints / str(step), 0
     try:
         checkpoint = retried_in_store(partial(StoredCheckpoint, path))
         stored = retried_in_store(partial(checkpoint.open, [name]))[name]
         if stored.shape != tuple(shape):
             raise ValueError(f"{name} is {stored.shape} there and {shape} in this model")
-        # A stored chunk is read whole, so a block is smaller than one only where it has to be.
+        # A stored chunk is read whole, so a part is smaller than one only where it has to be.
         chunk: Any = stored.chunk_layout.read_chunk.shape
         size = [*chunk[:leading], *shape[leading:]]
         for axis in range(leading):
             size[axis] = max(1, min(size[axis], most_bytes // (4 * math.prod(size[axis + 1 :]))))
         for start in product(*(range(0, shape[axis], size[axis]) for axis in range(leading))):
             index = tuple(slice(at, min(at + size[axis], shape[axis])) for axis, at in enumerate(start))
-            block: Any = retried_in_store(partial(_read, stored[index]))
-            total += checksums({name: block})[name]
-            yield start, block
-            del block
+            part: Any = retried_in_store(partial(_read, stored[index]))
+            total += checksums({name: part})[name]
+            yield start, part
+            del part
         if total % 2**32 != checkpoint.checksums.get(name):
             raise ValueError(f"{name} is damaged, as its checksum has changed")
     except (OSError, ValueError, StoreUnavailable) as error:

@@ -1,0 +1,58 @@
+"""What training minimises. An objective takes the model and a batch, and returns sums over that batch.
+
+It returns sums and not means, so that a step can add up its microbatches and then divide once.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+from jax import Array
+
+from llmtrain.data.packing import Batch
+from llmtrain.models.decoder import Model, Routers
+from llmtrain.models.kernels.portable.loss import cross_entropy_sum
+from llmtrain.presets.schema import TrainConfig
+
+
+class Mean(NamedTuple):
+    """A step's value is the sum of its microbatches' totals over the sum of their weights."""
+
+    total: Array
+    weight: Array
+
+
+class Sums(NamedTuple):
+    loss: Array
+    weight: Array  # what the loss is divided by, such as the number of scored tokens
+    routers: Routers  # as `Model.blocks` returned them; empty for a model without experts
+    metrics: Mapping[str, Mean] = MappingProxyType({})  # logged under these names
+    penalties: Mapping[str, Mean] = MappingProxyType({})  # logged too, and added to the loss for the gradient
+
+
+class Objective(Protocol):
+    def __call__(self, model: Model, batch: Batch, /) -> Sums:
+        """It is traced by JAX. Under context parallelism, the batch's tokens come in zigzag order."""
+
+
+def next_token(model: Model, batch: Batch) -> Sums:
+    """Cross-entropy on the scored targets."""
+    hidden, routers = model.blocks(model.embed(batch.inputs), batch.positions, batch.real)
+    kernel = partial(cross_entropy_sum, chunk=model.compute.kernels.loss_chunk, platform=model.compute.platform)
+    return Sums(model.head(kernel, hidden, batch.targets, batch.scored), batch.scored.sum(), routers)
+
+
+def training_objective(config: TrainConfig, own: Objective | None = None) -> Objective:
+    """The user's `own`, or else the one that the settings choose. Either gets the routers' balance loss."""
+    objective = own or next_token
+
+    def with_balance_loss(model: Model, batch: Batch) -> Sums:
+        sums = objective(model, batch)
+        penalties = dict(sums.penalties)
+        if sums.routers:
+            total = sum(stats.balance_loss.sum() for stats in sums.routers.values())
+            penalties["balance_loss"] = Mean(total, batch.real.sum())  # type: ignore[arg-type]
+        return sums._replace(metrics=dict(sums.metrics), penalties=penalties)
+
+    return with_balance_loss
