@@ -47,7 +47,7 @@ def test_a_job_is_checked_without_its_data():
 
 
 def test_a_model_too_large_for_this_machine(llmtrain):
-    result = llmtrain("compile-check", "--json", "model.width=16384", "model.layers=10000", code=4)
+    result = llmtrain("compile-check", "--json", "model.width=32768", "model.layers=4096", code=4)
     assert json.loads(result.stdout)["results"][0]["fits"] is False
     assert "does not fit: it needs" in result.stderr
 
@@ -168,7 +168,7 @@ def test_devices_that_cannot_start_are_a_failed_compile_and_get_trains_share_of_
 
 
 def test_a_job_beyond_the_planner_still_gets_advice():
-    config = resolve_config([], ["model.layers=99999"])
+    config = resolve_config([], ["model.layers=4096"])
     assert memory_advice(config, plan_without_data(config, 8), Topology("h100", 8), 10**12) == MEMORY_ADVICE
 
 
@@ -187,7 +187,7 @@ def test_suggest_says_when_it_has_no_answer():
             message
             in invoke("shard-plan", "--suggest", "--topology=h100:8", f"parallelism.tensor={size}", code=2).stderr
         )
-    assert "1024 layers" in invoke("shard-plan", "--suggest", "--topology=h100:8", "model.layers=99999", code=2).stderr
+    assert "1024 layers" in invoke("shard-plan", "--suggest", "--topology=h100:8", "model.layers=4096", code=2).stderr
     assert "disagree" in invoke("shard-plan", "--topology", "h100:8", "--devices", "4", code=2).stderr
     assert (
         "more devices" in invoke("shard-plan", "--suggest", "--preset=llama3-70b", "--topology=h100:8", code=4).stderr

@@ -263,6 +263,7 @@ def test_a_single_machine_makes_no_network_call_and_compiles_once(executable):
         with started((command, around)) as (job,):
             shown, log = job.communicate()
         assert json.loads(shown.splitlines()[-1]) == [[], [], False]
+    log += Path("warm/logs/host-0.log").read_text()
     assert log.count("cache hit") == log.count("Finished XLA compilation") > 2
 
 

@@ -80,7 +80,8 @@ def test_every_preset_can_be_exported(name):
     model = preset(name)
     back = from_fields(json.loads(json.dumps(to_fields(model))))
     assert not differences(model, back) and not differences(back, model)
-    assert not model.moe or back.moe.balance_weight == pytest.approx(model.moe.balance_weight)
+    if model.moe and model.moe.scoring == "softmax":  # transformers has no balance loss for DeepSeek
+        assert back.moe.balance_weight == pytest.approx(model.moe.balance_weight)
 
 
 @pytest.mark.parametrize(

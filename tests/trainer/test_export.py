@@ -1,5 +1,4 @@
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -10,8 +9,10 @@ from pretrained import invoke
 
 from llmtrain.models.huggingface.reader import Reader
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.schema import CheckpointConfig
 from llmtrain.trainer import export
 from llmtrain.trainer.checkpoints import Checkpoints
+from llmtrain.trainer.hosts import Hosts
 from llmtrain.trainer.record import write_record
 from llmtrain.trainer.run_folder import RunFolder
 from llmtrain.trainer.weight_blocks import read_blocks
@@ -31,7 +32,7 @@ def saved():
     folder = RunFolder("run")
     folder.path.mkdir()
     write_record(folder, trainer.plan.record())
-    with closing(Checkpoints(folder, keep=1)) as checkpoints:
+    with Checkpoints(folder, CheckpointConfig(keep=1), Hosts()) as checkpoints:
         checkpoints.save(1, state, {})
     return folder, trainer, state.params | state.router
 

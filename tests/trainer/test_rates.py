@@ -14,7 +14,7 @@ WSD = COSINE._replace(shape="wsd")
 
 def rates(*schedules):
     """By step, from 0 to the last."""
-    return np.asarray(learning_rate(schedules, jnp.arange(schedules[-1].steps + 1)))
+    return np.asarray(learning_rate(schedules, jnp.arange(5001)))[: schedules[-1].steps + 1]  # one shape compiles once
 
 
 @given(
