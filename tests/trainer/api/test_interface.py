@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import LLAMA
 
-from llmtrain.trainer import Diverged, StopTraining, UserError, evaluate, export, generate, train
-from llmtrain.trainer.api.arguments import Cluster, as_overrides
+from llmtrain.trainer import Cluster, Diverged, StopTraining, UserError, evaluate, export, generate, train
+from llmtrain.trainer.api.arguments import as_overrides
 
 JOB = dict(word.split("=") for word in LLAMA.split()) | {"train.eval_sequences": 8, "run.compile_cache": None}
 ALONE = {"devices": 1}

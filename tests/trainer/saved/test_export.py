@@ -1,5 +1,4 @@
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -10,6 +9,8 @@ from pretrained import invoke
 
 from llmtrain.models.huggingface.reader import Reader
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.schema import CheckpointConfig
+from llmtrain.trainer.cluster.hosts import Hosts
 from llmtrain.trainer.saved import exporting
 from llmtrain.trainer.store.checkpoints import Checkpoints
 from llmtrain.trainer.store.record import write_record
@@ -31,7 +32,7 @@ def saved():
     folder = RunFolder("run")
     folder.path.mkdir()
     write_record(folder, trainer.plan.record())
-    with closing(Checkpoints(folder, keep=1)) as checkpoints:
+    with Checkpoints(folder, CheckpointConfig(keep=1), Hosts()) as checkpoints:
         checkpoints.save(1, state, {})
     return folder, trainer, state.params | state.router
 
