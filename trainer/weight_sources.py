@@ -1,8 +1,7 @@
 """Reads the weights of a run's checkpoint or of a Hugging Face model onto a mesh."""
 
 from collections.abc import Callable
-
-import jax
+from typing import Any
 
 from llmtrain.models.huggingface.reader import Reader
 from llmtrain.models.weights import Arrays, Weight, Weights
@@ -12,7 +11,8 @@ from llmtrain.trainer.plan.downloads import download_weights
 from llmtrain.trainer.store.checkpoints import read_weights
 from llmtrain.trainer.store.run_reference import find_run
 
-ReadWeights = Callable[[dict[str, jax.ShapeDtypeStruct]], Arrays]  # from sharded shapes, by the weights' names
+Shapes = dict[str, Any]  # by the weights' names, anything with a shape, a dtype and a sharding
+ReadWeights = Callable[[Shapes], Arrays]
 
 
 def weight_reader(source: str, model: ModelConfig, weights: Weights, hosts: Hosts | None = None) -> ReadWeights:
@@ -23,7 +23,7 @@ def weight_reader(source: str, model: ModelConfig, weights: Weights, hosts: Host
         return Reader(source, model, weights).read
     step = run.checkpoint().step
 
-    def read(wanted: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
+    def read(wanted: Shapes) -> Arrays:
         if not wanted:
             return {}
         stored = {name: stored_name(name, weights[name]) for name in wanted}

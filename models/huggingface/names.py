@@ -39,7 +39,7 @@ class TensorPlace(NamedTuple):
     """Where a Hugging Face tensor lies in one of our weights."""
 
     name: str
-    index: tuple[int | slice, ...]  # into our weight
+    position: tuple[int | slice, ...]  # an index into our weight
     transposed: bool
     rows: np.ndarray | None = None  # for each of our outputs, the tensor's row. None for the same order.
 

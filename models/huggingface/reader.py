@@ -70,7 +70,7 @@ class Reader:
         """Copies the part of a tensor that lies in `region` into the `shard`, which holds just that region."""
         index: list[int | slice] = []
         spans = []
-        for position, span in zip(place.index, region, strict=True):
+        for position, span in zip(place.position, region, strict=True):
             if isinstance(position, slice):  # a dimension of the tensor
                 index.append(position)
                 spans.append(span)
@@ -146,7 +146,7 @@ class Reader:
                 raise UserError(f"{self.files.name} has the tensor {name}, for which its config.json leaves no place.")
 
     def _check_shape(self, place: TensorPlace, shape: tuple[int, ...]) -> None:
-        sizes = tuple(size for at, size in zip(place.index, shape, strict=True) if isinstance(at, slice))
+        sizes = tuple(size for at, size in zip(place.position, shape, strict=True) if isinstance(at, slice))
         expected = {place.name: sizes[::-1] if place.transposed else sizes}
         if self._stored(place.name).dtype == "F8_E4M3":
             if not self.blocks or len(sizes) != 2:
@@ -171,4 +171,4 @@ def shard_index(files: ModelFiles) -> dict[str, str] | None:
 
 
 def _overlaps(place: TensorPlace, region: tuple[range, ...]) -> bool:
-    return all(isinstance(at, slice) or at in span for at, span in zip(place.index, region, strict=True))
+    return all(isinstance(at, slice) or at in span for at, span in zip(place.position, region, strict=True))

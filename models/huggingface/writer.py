@@ -77,7 +77,7 @@ def _tensors(model: ModelConfig, parts: Iterable[WeightPart], dtype: str) -> Ite
 
 
 def _convert(weight: np.ndarray, dtype: str, place: TensorPlace) -> tuple[str, np.ndarray]:
-    ours = weight[place.index]
+    ours = weight[place.position]
     tensor = np.empty(ours.shape[::-1] if place.transposed else ours.shape, jnp.dtype(dtype))
     target = tensor.T if place.transposed else tensor
     try:

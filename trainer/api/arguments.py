@@ -34,7 +34,7 @@ def as_overrides(settings: SettingsLike) -> list[str]:
 
 def as_list(names: PathLike | Iterable[PathLike]) -> list[str]:
     """One name stands for a list of one."""
-    return [os.fspath(names)] if isinstance(names, str | os.PathLike) else list(map(os.fspath, names))
+    return [os.fspath(names)] if isinstance(names, str | os.PathLike) else [os.fspath(name) for name in names]
 
 
 def check_count(name: str, value: int | None, least: int, most: int) -> None:

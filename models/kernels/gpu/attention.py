@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from llmtrain.models.kernels.gpu.launch import Launch, Ref, Shaped, dot
+from llmtrain.models.kernels.gpu.launch import Launch, Ref, Shaped, Span, dot
 from llmtrain.models.kernels.matmul import pad_to
 from llmtrain.models.kernels.portable.attention import MASKED
 from llmtrain.models.kernels.remat import keep_product
@@ -81,18 +81,18 @@ def attention(q: Array, k: Array, v: Array, first_key: Array, last_key: Array, s
     return out.reshape(batch, -1, *out.shape[1:])[:, :length, :, :value_size]
 
 
-def _columns(ref: Ref) -> list[pl.Slice]:
+def _columns(ref: Ref) -> list[Span]:
     """Triton's blocks have sides that are powers of two, so a head of 192 is handled as 128 and 64."""
     size = ref.shape[-1]
     widths = [1 << bit for bit in reversed(range(size.bit_length())) if size & (1 << bit)]
     return [pl.ds(sum(widths[:part]), width) for part, width in enumerate(widths)]
 
 
-def _load(ref: Ref, rows: pl.Slice, head: Array) -> Parts:
+def _load(ref: Ref, rows: Span, head: Array) -> Parts:
     return [ref[rows, head, columns] for columns in _columns(ref)]
 
 
-def _store(ref: Ref, rows: pl.Slice, head: Array, parts: Parts, factor: Array | float) -> None:
+def _store(ref: Ref, rows: Span, head: Array, parts: Parts, factor: Array | float) -> None:
     for columns, part in zip(_columns(ref), parts, strict=True):
         ref[rows, head, columns] = (part * factor).astype(ref.dtype)
 
@@ -141,14 +141,14 @@ def _visit_blocks(step: Callable[[bool, Array, Carry], Carry], carry: Carry, vis
     return lax.fori_loop(start, start + length - unmasked, masked_step, carry)
 
 
-def _mask(scores: Array, inputs: _Inputs, queries: pl.Slice, keys: pl.Slice, query_axis: int) -> Array:
+def _mask(scores: Array, inputs: _Inputs, queries: Span, keys: Span, query_axis: int) -> Array:
     key_axis = 1 - query_axis
     first, last = (jnp.expand_dims(ref[queries], key_axis) for ref in (inputs.first_key, inputs.last_key))
     key = jnp.expand_dims(keys.start + jnp.arange(keys.size), query_axis)
     return jnp.where((first <= key) & (key <= last), scores, MASKED)
 
 
-def _own_queries(inputs: _Inputs, blocks: Blocks) -> tuple[Array, pl.Slice, Array, Array]:
+def _own_queries(inputs: _Inputs, blocks: Blocks) -> tuple[Array, Span, Array, Array]:
     """This program's block, rows, head and key head. The last block has the most work, so it starts first."""
     block, head = pl.num_programs(0) - 1 - pl.program_id(0), pl.program_id(1)
     heads_for_a_key = inputs.q.shape[1] // inputs.k.shape[1]

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from llmtrain.models.kernels.gpu.launch import Launch, Ref, dot
+from llmtrain.models.kernels.gpu.launch import Launch, Ref, Span, dot
 from llmtrain.models.kernels.matmul import pad_to
 from llmtrain.presets.arithmetic import ceil_div
 
@@ -51,7 +51,7 @@ def _list_tiles(group_sizes: Array, rows: int, tile: int) -> _Tiles:
     return _Tiles(groups, starts, row_ends[groups])
 
 
-def _load_rows(ref: Ref, rows: pl.Slice, end: Array, columns: pl.Slice) -> Array:
+def _load_rows(ref: Ref, rows: Span, end: Array, columns: Span) -> Array:
     """The rows from `end` on read as zeros."""
     return triton.load(ref.at[rows, columns], mask=(rows.start + jnp.arange(rows.size) < end)[:, None], other=0.0)
 

@@ -13,6 +13,7 @@ from llmtrain.models.kernels.matmul import precision_for
 
 Shaped = Array | jax.ShapeDtypeStruct
 Ref = Any  # an array in the GPU's memory, as a Pallas kernel sees it
+Span = Any  # a range of indices into one, from `pl.ds`, with a `start` and a `size`
 
 
 class Launch(NamedTuple):

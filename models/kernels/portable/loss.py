@@ -88,7 +88,8 @@ def _forward(options: _Options, output: Array, chunks: _Chunk) -> tuple[Array, t
         scaled_hidden = (chunk.hidden * row_factor).astype(output.dtype)
         return d_output + sum_outer_products(scaled_hidden, d_logits, options.platform), (loss, d_hidden)
 
-    d_output, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros(output.shape), chunks)
+    d_output, by_chunk = lax.scan(add_chunk, jnp.zeros(output.shape), chunks)
+    losses, d_hidden = by_chunk
     return losses.sum(), (d_output, d_hidden)
 
 
