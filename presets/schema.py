@@ -227,6 +227,7 @@ class TrainConfig(Section):
     remat: Literal["none", "minimal", "full"] = "minimal"
     scan_layers: bool = True
     kernels: Literal["auto", "portable"] = "auto"
+    z_loss: Factor = 0.0
     eval_every: Count = 100
     eval_sequences: Count = 256
 

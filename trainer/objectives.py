@@ -8,11 +8,12 @@ from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
-from jax import Array
+from jax import Array, lax
 
 from llmtrain.data.packing import Batch
 from llmtrain.models.decoder import Model, Routers
 from llmtrain.models.kernels.portable.loss import cross_entropy_sum
+from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import TrainConfig
 
 
@@ -36,16 +37,23 @@ class Objective(Protocol):
         """It is traced by JAX. Under context parallelism, the batch's tokens come in zigzag order."""
 
 
-def next_token(model: Model, batch: Batch) -> Sums:
-    """Cross-entropy on the scored targets."""
+def next_token(model: Model, batch: Batch, z_loss: float = 0.0) -> Sums:
+    """Cross-entropy on the scored targets, and with `z_loss` a penalty that keeps the logits from drifting."""
     hidden, routers = model.blocks(model.embed(batch.inputs), batch.positions, batch.real)
-    kernel = partial(cross_entropy_sum, chunk=model.compute.kernels.loss_chunk, platform=model.compute.platform)
-    return Sums(model.head(kernel, hidden, batch.targets, batch.scored), batch.scored.sum(), routers)
+    compute, tokens = model.compute, batch.scored.sum()
+    kernel = partial(cross_entropy_sum, chunk=compute.kernels.loss_chunk, platform=compute.platform, z_loss=z_loss)
+    sums = model.head(kernel, hidden, batch.targets, batch.scored)
+    # The kernel's total has the gradient of both terms, so the z-loss is taken out of it as a constant.
+    z_term = lax.stop_gradient(sums.z_loss)
+    penalties = {"z_loss": Mean(z_term, tokens)} if z_loss else {}
+    return Sums(sums.total - z_term, tokens, routers, penalties=penalties)
 
 
 def training_objective(config: TrainConfig, own: Objective | None = None) -> Objective:
     """The user's `own`, or else the one that the settings choose. Either gets the routers' balance loss."""
-    objective = own or next_token
+    if own and config.z_loss:
+        raise UserError("train.z_loss belongs to the built-in objective. Set it to 0, or add the term to your own.")
+    objective = own or partial(next_token, z_loss=config.z_loss)
 
     def with_balance_loss(model: Model, batch: Batch) -> Sums:
         sums = objective(model, batch)

@@ -1,4 +1,4 @@
-"""A user's own objective, against the naive model."""
+"""The z-loss and a user's own objective, against the naive model."""
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,23 @@ def test_its_gradient_is_that_of_one_batch_on_a_mesh_with_accumulation():
     grads, sums = jax.jit(trainer.gradients)(*on_mesh(trainer, (params, router)), trainer.place(RAGGED))
     spread = sums.penalties["spread"]
     assert_close((sums.loss / sums.weight, spread.total / spread.weight), expected_terms, 1e-5)
+    assert_close(grads, expected_grads, 1e-4)
+
+
+@pytest.mark.parametrize(("mesh", "devices"), [("", 1), ("tensor=2 train.grad_accum=2", 4)])
+def test_the_z_loss_is_the_naive_one(mesh, devices):
+    trainer = trainer_for("llama", "train.z_loss=0.05", *sizes(mesh), devices=devices)
+    params, router = random_weights(trainer)
+
+    def expected(params):
+        logits, _, _ = naive.forward(params, RAGGED, trainer.config.model)
+        z_loss = 0.05 * (jax.nn.logsumexp(logits, -1) ** 2 * RAGGED.scored).sum() / RAGGED.scored.sum()
+        loss = naive.mean_cross_entropy(logits, RAGGED)
+        return loss + z_loss, (loss, z_loss)
+
+    expected_grads, expected_terms = jax.jit(jax.grad(expected, has_aux=True))(params)
+    grads, sums = jax.jit(trainer.gradients)(*on_mesh(trainer, (params, router)), trainer.place(RAGGED))
+    assert_close((sums.loss / sums.weight, sums.penalties["z_loss"].total / sums.weight), expected_terms, 1e-5)
     assert_close(grads, expected_grads, 1e-4)
 
 

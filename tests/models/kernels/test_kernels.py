@@ -94,7 +94,7 @@ def test_loss(platform, dtype, tolerance, chunk):
 
     def ours(hidden, output):
         inputs = hidden.astype(dtype), output.astype(dtype), batch.targets, batch.real
-        return cross_entropy_sum(*inputs, chunk=chunk, platform=platform)
+        return cross_entropy_sum(*inputs, chunk=chunk, platform=platform).total
 
     expected = value_and_grads(partial(naive.cross_entropy_sum, targets=batch.targets, scored=batch.real), *inputs)
     assert_close(as_compiled(platform, ours, *inputs), expected, tolerance)
@@ -105,7 +105,7 @@ def test_loss_never_holds_all_logits():
     targets = np.zeros(8192, np.int32)
     shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8192, 16), (16, 4096)))
     needs = temporary_bytes(
-        lambda *inputs: cross_entropy_sum(*inputs, targets, targets == 0, chunk=128, platform="cpu"), *shapes
+        lambda *inputs: cross_entropy_sum(*inputs, targets, targets == 0, chunk=128, platform="cpu").total, *shapes
     )
     assert needs < 8192 * 4096 * 4 / 16
 
