@@ -1,4 +1,4 @@
-"""The folder that keeps tokenized data between runs. Hosts may share it, and deleting any of it is safe."""
+"""The folder that keeps tokenized data between runs. Hosts may use the same one, and deleting any of it is safe."""
 
 import hashlib
 import io
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from llmtrain.data.files import ReadFailure
 from llmtrain.data.token_file import TokenFile
@@ -17,16 +17,22 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import cache_folder, local_path
 from llmtrain.presets.retry import may_pass, retried, unavailable
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 MAX_BYTES = 32 << 30
-SPARED_SECONDS = 3600  # other hosts of the job have other clocks, and may have started earlier
+# Entries used this long before the process started are never pruned: other hosts may have started earlier.
+SPARED_SECONDS = 3600
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
 class _Draft(io.FileIO):
-    def write(self, content: Any) -> int:
+    """The temporary file of an entry that is being written."""
+
+    def write(self, content: "ReadableBuffer") -> int:
         """A call that fails has written nothing, so it can be repeated."""
         return retried(partial(super().write, content))
 
@@ -35,11 +41,11 @@ class Cache:
     def __init__(self, folder: str | None) -> None:
         self.folder = (local_path(folder) if folder else cache_folder()) / "tokens"
         self._started = time.time()
-        self.last_opened: TokenFile | None = None  # held, so that asking one part many questions opens it once
+        self.last_opened: TokenFile | None = None  # kept open, so that repeated Part.open calls are cheap
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
-        """So that of the processes that want an entry, one writes it."""
+        """Holds the entry's lock, so that only one of the processes that need the entry writes it."""
         from filelock import FileLock
 
         with self._writing():
@@ -50,8 +56,12 @@ class Cache:
 
     @contextmanager
     def create(self, name: str | None) -> Iterator[BinaryIO]:
-        """An entry that appears once it is whole. One without a name is gone once its last reader has closed it."""
-        draft = self.folder / f"{name}.{secrets.token_hex(8)}.draft"  # its own, as locks may not reach other hosts
+        """Gives a file to write, which appears under `name` once it is complete.
+
+        Without a name the file is temporary, and disappears when its last reader closes it.
+        """
+        # Each writer has its own draft, because locks may not reach other hosts.
+        draft = self.folder / f"{name}.{secrets.token_hex(8)}.draft"
         try:
             with self._writing():
                 self._make_folder()
@@ -75,11 +85,12 @@ class Cache:
         return (self.folder / name).open("rb")
 
     def prune(self) -> None:
-        """Drops the entries that went unused the longest, down to MAX_BYTES, but none that was used of late."""
+        """Deletes the least recently used entries down to MAX_BYTES, but spares those that this job may be using."""
         with suppress(OSError):  # another process may be pruning too
-            entries = [(entry.stat(), Path(entry.path)) for entry in os.scandir(self.folder)]
+            newest_first = sorted(os.scandir(self.folder), key=lambda entry: -entry.stat().st_mtime)
             held = 0
-            for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            for entry in newest_first:
+                stat, path = entry.stat(), Path(entry.path)  # the entry remembers its first stat
                 held += stat.st_size
                 is_old = stat.st_mtime < self._started - SPARED_SECONDS
                 if is_old and (held > MAX_BYTES or path.suffix == ".draft"):  # a killed job leaves its drafts
@@ -90,6 +101,7 @@ class Cache:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turns an error from writing to the cache into advice for the user."""
         try:
             yield
         except OSError as error:

@@ -1,6 +1,7 @@
-"""A data set: one or more weighted sources, each a list of files that is counted part by part.
+"""A corpus is one or more weighted sources. A source is a list of files, which is counted part by part.
 
-A source's tokens are numbered from 0, through its files in order. Shares, cuts and positions all use those numbers.
+A source's tokens are numbered from 0, through its files in order. Shares, cuts and positions all use those numbers. In
+this module a row is a row of a file: one document.
 """
 
 import posixpath
@@ -21,23 +22,25 @@ END_OF_SOURCE = "the end of a source"
 
 
 class Read(NamedTuple):
-    """What a share holds of one file: the rows that begin in it, and its tokens, counted from the file's start."""
+    """What a share holds of one file. Rows and tokens are counted from the file's start."""
 
     file: str
-    start: int
-    stop: int
+    start: int  # the first row that begins in the share
+    stop: int  # one past the last such row
     first_token: int
     tokens: int
 
 
 @dataclass(frozen=True)
 class Source:
+    """Files that are read as one stream of tokens, with one weight in the mixture."""
+
     name: str
     files: tuple[Reader, ...]
     parts: list[Part]
     weight: float
     counted: bool  # False if the counts are estimates from a sample of the parts
-    exact: bool  # whether `tokens` is: every part was counted, or the files state their tokens
+    exact: bool  # True if `tokens` is exact, because every part was counted or the files state their tokens
     file_checksums: list[int]
 
     @cached_property
@@ -62,26 +65,32 @@ class Source:
 
     @cached_property
     def part_starts(self) -> list[int]:
-        """Each part's first token, then the total."""
+        """The first token of each part, followed by the number of tokens."""
         return list(accumulate((part.total.tokens for part in self.parts), initial=0))
 
     def parts_between(self, start: int, stop: int) -> Iterator[tuple[Part, int, int]]:
-        """The parts that hold these tokens, each with the range of its own tokens."""
+        """Yields (part, start, stop) for each part that holds some of these tokens, counted from the part's start."""
         for number in range(bisect_right(self.part_starts, start) - 1, bisect_left(self.part_starts, stop)):
-            first, last = self.part_starts[number : number + 2]
-            if max(start, first) < min(stop, last):
-                yield self.parts[number], max(start, first) - first, min(stop, last) - first
+            part_start, part_stop = self.part_starts[number], self.part_starts[number + 1]
+            overlap_start, overlap_stop = max(start, part_start), min(stop, part_stop)
+            if overlap_start < overlap_stop:
+                yield self.parts[number], overlap_start - part_start, overlap_stop - part_start
 
     def rows_before(self, token: int) -> int:
         """How many rows begin before this token; an estimate, if the source was not counted."""
-        if token <= 0 or token >= self.tokens:
-            return self.rows if token > 0 else 0
+        if token <= 0:
+            return 0
+        if token >= self.tokens:
+            return self.rows
         number = bisect_left(self.part_starts, token) - 1
         part, within = self.parts[number], token - self.part_starts[number]
         if not self.counted:
             return self._part_rows[number] + part.total.rows * within // part.total.tokens
-        tokens = part.open()
-        return self._part_rows[number] + int(tokens.starts.searchsorted(within)) - tokens.continues
+        file = part.open()
+        documents = int(file.starts.searchsorted(within))
+        if file.continues:  # the first document's row began in an earlier part
+            documents -= 1
+        return self._part_rows[number] + documents
 
     def first_tokens(self, rows: list[int]) -> list[int]:
         """The token at which each of these rows begins, in a source that was counted."""
@@ -91,29 +100,32 @@ class Source:
                 found.append(self.tokens)
                 continue
             number = bisect_right(self._part_rows, row) - 1
-            tokens = self.parts[number].open()
-            found.append(
-                self.part_starts[number] + int(tokens.starts[row - self._part_rows[number] + tokens.continues])
-            )
+            file = self.parts[number].open()
+            document = row - self._part_rows[number]
+            if file.continues:  # the first document's row began in an earlier part
+                document += 1
+            found.append(self.part_starts[number] + int(file.starts[document]))
         return found
 
     def reads(self, start: int, stop: int) -> list[Read]:
-        """The share from token `start` to `stop`, file by file."""
+        """Describes the share from token `start` to `stop`, file by file."""
         if start >= stop:
             return []
-        first_row, last_row, reads = self.rows_before(start), self.rows_before(stop), []
-        rows, tokens = self.file_rows, self._file_tokens
-        for number in range(max(bisect_left(tokens, start) - 1, 0), min(bisect_right(tokens, stop), len(self.files))):
+        start_row, stop_row = self.rows_before(start), self.rows_before(stop)
+        first_file = max(bisect_left(self._file_tokens, start) - 1, 0)
+        stop_file = min(bisect_right(self._file_tokens, stop), len(self.files))
+        reads = []
+        for number in range(first_file, stop_file):
             counts = self.file_counts[number]
-            begin, end = (min(max(row - rows[number], 0), counts.rows) for row in (first_row, last_row))
-            first, last = (min(max(token - tokens[number], 0), counts.tokens) for token in (start, stop))
-            if begin < end or first < last:
-                reads.append(Read(self.files[number].name, begin, end, first, last - first))
+            rows = _within_file(start_row, stop_row, self.file_rows[number], counts.rows)
+            tokens = _within_file(start, stop, self._file_tokens[number], counts.tokens)
+            if rows or tokens:
+                reads.append(Read(self.files[number].name, rows.start, rows.stop, tokens.start, len(tokens)))
         return reads
 
     @cached_property
     def file_rows(self) -> list[int]:
-        """Each file's first row, then the total."""
+        """The first row of each file, followed by the number of rows."""
         return list(accumulate((counts.rows for counts in self.file_counts), initial=0))
 
     @cached_property
@@ -125,7 +137,7 @@ class Source:
         return list(accumulate((part.total.rows for part in self.parts), initial=0))
 
     def slow_start(self, lanes: int) -> str | None:
-        """For a host with that many `lanes`, each of which tokenizes a whole part before its first row."""
+        """A warning if a host with that many `lanes` would start slowly. Each lane first tokenizes a whole part."""
         waiting = sorted((part.total.tokens for part in self.parts if not part.keep), reverse=True)[:lanes]
         if sum(waiting) < SLOW_START_TOKENS:
             return None
@@ -136,7 +148,7 @@ class Source:
         )
 
     def fingerprint(self) -> list[str]:
-        """All that a stored position depends on. Moving the files to another folder keeps it."""
+        """Describes everything that a stored position depends on. Moving the files to another folder keeps it."""
         lines = []
         for file, counts, checksum in zip(self.files, self.file_counts, self.file_checksums, strict=True):
             size = f"{counts.rows} rows" if self.counted else f"{file.file.size} bytes, beyond data.count_limit"
@@ -145,8 +157,13 @@ class Source:
         return [*lines, f"{END_OF_SOURCE} of {self.tokens} tokens in {len(self.parts)} parts, cut as {layout:08x}"]
 
 
+def _within_file(start: int, stop: int, file_start: int, file_size: int) -> range:
+    """Clips a range of a source's rows or tokens to one file, and counts it from the file's start."""
+    return range(min(max(start - file_start, 0), file_size), min(max(stop - file_start, 0), file_size))
+
+
 def split_fingerprint(lines: list[str]) -> list[list[str]]:
-    """A corpus's fingerprint, as those of its sources."""
+    """Splits a corpus's fingerprint into the fingerprints of its sources."""
     ends = [number + 1 for number, line in enumerate(lines) if line.startswith(END_OF_SOURCE)]
     return [lines[start:stop] for start, stop in pairwise([0, *ends])]
 

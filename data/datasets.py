@@ -25,14 +25,16 @@ class Datasets(NamedTuple):
 def open_datasets(
     config: DataConfig, tokenizer: Tokenizer, vocab_size: int | None, indexing: Indexing, validation_only: bool = False
 ) -> Datasets:
-    """Without a `vocab_size`, any id is taken."""
+    """Finds, counts and checks the data. Without a `vocab_size`, any token id is accepted."""
     if validation_only and config.eval_paths:  # the training files may be gone
         config = config.model_copy(update={"path": SYNTHETIC, "split": "train"})
     selection = select_files(config)
-    train, validation = (_to_index(sources, config) for sources in (selection.train, selection.validation))
+    train = _sources_to_index(selection.train, config)
+    validation = _sources_to_index(selection.validation, config)
     if config.path is None:
-        train, builtin_validation = ([Wanted(text.name, [text], 1.0, counted=True)] for text in builtin_text())
-        validation = validation or builtin_validation
+        train_text, validation_text = builtin_text()
+        train = [Wanted(train_text.name, [train_text], 1.0, counted=True)]
+        validation = validation or [Wanted(validation_text.name, [validation_text], 1.0, counted=True)]
     if validation_only:
         train = []
     mark_ids = config.mark_ids and tokenizer.marks_ids
@@ -40,19 +42,19 @@ def open_datasets(
     sources = index_sources([*train, *validation], encoder, Cache(config.cache_dir), indexing)
     for source in sources:
         _check_has_tokens(source)
-    skipped = [
-        f"Bad rows that are left out of {source.name}: {'' if source.counted else 'about '}{rows:,}."
-        for source in sources
-        if (rows := source.counts.skipped_rows)
-    ]
-    train_corpus, validation_corpus = (
-        Corpus(tuple(own)) if own else None for own in (sources[: len(train)], sources[len(train) :])
-    )
+    skipped = [_skipped_rows_note(source) for source in sources if source.counts.skipped_rows]
+    train_corpus = Corpus(tuple(sources[: len(train)])) if train else None
+    validation_corpus = Corpus(tuple(sources[len(train) :])) if validation else None
     return Datasets(train_corpus, validation_corpus, (*selection.notes, *skipped))
 
 
-def _to_index(sources: Sequence[SourceFiles], config: DataConfig) -> list[Wanted]:
-    """The smallest sources are counted, as many as fit in data.count_limit together."""
+def _skipped_rows_note(source: Source) -> str:
+    about = "" if source.counted else "about "
+    return f"Bad rows that are left out of {source.name}: {about}{source.counts.skipped_rows:,}."
+
+
+def _sources_to_index(sources: Sequence[SourceFiles], config: DataConfig) -> list[Wanted]:
+    """Opens each source's readers, and picks the smallest sources for counting, as many as fit in data.count_limit."""
     wanted = []
     for source in sources:
         options = ReadOptions(source.column, config.text_rows, config.delimiter, config.token_dtype, config.use_masks)
@@ -81,11 +83,11 @@ def _check_has_tokens(source: Source) -> None:
 
 
 def builtin_text() -> tuple[MemoryReader, MemoryReader]:
-    """Training and validation parts of the Python language reference, which ships with the interpreter."""
+    """Training and validation text from the Python language reference, which ships with the interpreter."""
     from pydoc_data.topics import topics
 
     # Topics quote each other at length; a repeated paragraph would leak into validation.
-    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
+    paragraphs = dict.fromkeys(text for name in sorted(topics) for text in topics[name].strip().split("\n\n"))
     documents = [""]
     for paragraph in paragraphs:
         if len(documents[-1]) > 600:

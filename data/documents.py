@@ -1,4 +1,4 @@
-"""From a file's rows to documents: marked ids, checked and counted."""
+"""Turns a file's rows into documents: token ids between a start mark and an end mark, checked and counted."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ from llmtrain.data.token_file import TokenWriter, token_ids
 from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.presets.errors import UserError
 
-# Enough to keep the tokenizer's threads busy, and little enough to hold.
+# Rows are tokenized in chunks, large enough to keep the tokenizer's threads busy and small enough to hold in memory.
 CHUNK_ROWS, CHUNK_SIZE = 4096, 2 << 20
 MAX_VOCABULARY = 2**31
 NO_IDS = np.empty(0, np.int64)
@@ -28,11 +28,13 @@ class RowError(UserError):
 
 
 class Counts(NamedTuple):
+    """What some rows hold. The token cache's digests include the names and the order of these fields."""
+
     rows: int = 0
     tokens: int = 0
-    scored: int = 0
+    scored: int = 0  # the tokens that count in the loss
     text_bytes: int = 0
-    text_rows: int = 0  # this and the next count each fragment
+    text_rows: int = 0  # in text_rows and id_rows, each fragment of a long document counts as a row
     id_rows: int = 0
     empty_rows: int = 0
     null_rows: int = 0
@@ -42,6 +44,7 @@ class Counts(NamedTuple):
 
 
 def total(counts: Iterable[Counts]) -> Counts:
+    """Adds up the counts. `largest_id` is their maximum, and `checksum` is a checksum of their checksums."""
     *summed, largest_ids, checksums = zip(Counts(), *counts, strict=True)
     checksum = zlib.crc32(np.array(checksums, "<u4").data)
     return Counts._make([*map(sum, summed), max(largest_ids), checksum])
@@ -49,15 +52,18 @@ def total(counts: Iterable[Counts]) -> Counts:
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns rows into documents, and writes them to a token file."""
+
     tokenizer: Tokenizer
-    mark_ids: bool = False
+    mark_ids: bool = False  # whether rows of ids get marks too, as rows of text always do
     skip_bad_rows: bool = False
     vocab_size: int = MAX_VOCABULARY
 
     @property
     def fingerprint(self) -> str:
-        """All that the documents depend on. The vocabulary changes them only where rows are skipped."""
-        return repr((self.tokenizer.fingerprint, self.mark_ids, self.skip_bad_rows and self.vocab_size))
+        """Everything that the documents depend on. The vocabulary's size matters only when bad rows are skipped."""
+        id_limit = self.vocab_size if self.skip_bad_rows else False
+        return repr((self.tokenizer.fingerprint, self.mark_ids, id_limit))
 
     def write(
         self,
@@ -67,7 +73,11 @@ class Encoder:
         holds_ids: Callable[[], bool],
         on_tokens: Callable[[int], None],
     ) -> Counts:
-        """`holds_ids` is asked only about a null, which is an empty list among ids and an empty text among texts."""
+        """Writes the documents of one extent, and returns their counts.
+
+        `holds_ids` is called only for a null row, which stands for an empty list among ids and an empty text among
+        texts.
+        """
         chunks = []
         for indexes, rows in _chunks(reader.rows(extent)):
             try:
@@ -80,7 +90,7 @@ class Encoder:
         return total(chunks)
 
     def refuse_id(self, reader: Reader, extent: Extent, largest_id: int) -> None:
-        """Names the row that holds an id outside the vocabulary, on which JAX would not raise."""
+        """Raises an error that names the row with `largest_id`. JAX would accept the id without complaint."""
         for index, row in enumerate(reader.rows(extent)):
             if isinstance(row.value, np.ndarray) and (row.value == largest_id).any():
                 raise RowError(
@@ -108,12 +118,12 @@ class Encoder:
                 if not self.skip_bad_rows:
                     raise _BadRowAt(number, fault) from None
                 document, skipped = NO_IDS, skipped + 1
-            documents.append(document if len(document) else np.zeros(1, np.int32))  # one id is no token
+            documents.append(document if len(document) else np.zeros(1, np.int32))  # a single id holds no token
 
         ids = np.concatenate(documents, dtype=np.int32, casting="unsafe")
         lengths = [len(document) - 1 for document in documents]
         writer.add(ids, lengths, continues=bool(rows[0].overlap))
-        masked = ids.min() < 0
+        masked = ids.min() < 0  # ids that are not scored are stored as negative numbers
         unscored = sum(int(np.count_nonzero(document[1:] < 0)) for document in documents) if masked else 0
         return Counts(
             rows=sum(not row.overlap for row in rows),
@@ -130,7 +140,8 @@ class Encoder:
         )
 
     def _from_text(self, row: Row, ids: np.ndarray) -> np.ndarray:
-        if row.overlap:  # of the ids that the fragment repeats, the last one stays, as the first input
+        """`ids` [n] is the row's text, encoded without marks."""
+        if row.overlap:  # drop the ids that the fragment repeats, except the last, which is its first input
             (repeated,) = self.tokenizer.encode([str(row.value)[: row.overlap]])
             ids = ids[max(len(repeated) - 1, 0) :]
         return self._marked(row, ids)
@@ -139,7 +150,7 @@ class Encoder:
         if isinstance(row.value, BadRow):
             raise row.value
         ids = np.asarray(row.value)
-        # Unless rows are skipped, the vocabulary is checked by the counts, so that the cache serves any model.
+        # Unless rows are skipped, Part.check_vocabulary checks the ids later, so that the cache serves any model.
         limit = self.vocab_size if self.skip_bad_rows else MAX_VOCABULARY
         if len(ids) and not 0 <= ids.min() <= ids.max() < limit:
             raise BadRow(f"holds {ids.min() if ids.min() < 0 else ids.max()}, which is not a token id. Mend the row.")
@@ -149,18 +160,25 @@ class Encoder:
         return self._marked(row, ids) if self.mark_ids else ids
 
     def _marked(self, row: Row, ids: np.ndarray) -> np.ndarray:
-        """[bos, *ids, eos]. A row that holds its own marks does not get them twice."""
+        """Puts the start mark before `ids` [n] and the end mark after them.
+
+        A mark is left out if the row already has it, or if the document goes on in another fragment on that side.
+        """
         bos, eos = self.tokenizer.bos, self.tokenizer.eos
         has_bos = bool(row.overlap) or (len(ids) > 0 and int(ids[0]) in (bos, ~bos))
-        has_eos = not row.ends or (len(ids) > has_bos and int(ids[-1]) in (eos, ~eos))
-        start = int(not has_bos)
-        document = np.empty(start + len(ids) + (not has_eos), np.int32)
-        document[0], document[-1] = bos, eos
-        document[start : start + len(ids)] = ids
+        ids_after_bos = len(ids) - 1 if has_bos else len(ids)  # bos may equal eos, and one id cannot be both
+        has_eos = not row.ends or (ids_after_bos > 0 and int(ids[-1]) in (eos, ~eos))
+        start = 0 if has_bos else 1
+        stop = start + len(ids)
+        document = np.empty(stop if has_eos else stop + 1, np.int32)
+        document[0], document[-1] = bos, eos  # `ids` overwrites a mark that is not needed
+        document[start:stop] = ids
         return document
 
 
 class _BadRowAt(Exception):
+    """The fault of the row with this `number` in its chunk."""
+
     def __init__(self, number: int, fault: BadRow) -> None:
         self.number, self.fault = number, fault
 
@@ -170,7 +188,10 @@ def _utf8_size(text: str) -> int:
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[tuple[list[int], list[Row]]]:
-    """Rows, long texts in fragments, with each one's index. Only a chunk's first row may continue a document."""
+    """Yields chunks of rows, with the index in `rows` of each row. A long text is split into fragments first.
+
+    Only the first row of a chunk may continue a document, as TokenWriter.add requires.
+    """
     indexes: list[int] = []
     chunk: list[Row] = []
     size = 0

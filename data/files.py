@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llmtrain.presets.errors import describe
 from llmtrain.presets.retry import may_pass, retried
@@ -20,17 +20,20 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 SAMPLES, SAMPLE_BYTES = 16, 16 << 10
 SMALL_REQUEST, LARGE_REQUEST = 64 << 10, 8 << 20
-STAMP_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
+STAMP_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")  # in fsspec's info
 
 
 class ReadFailure(OSError):
     """The disk or the store did not deliver the bytes. It says nothing about the file's content."""
 
 
-def _is_local(fs: Any) -> bool:
+def _is_local(fs: "AbstractFileSystem") -> bool:
     return fs.protocol == ("file", "local")
 
 
@@ -40,16 +43,16 @@ class DataFile:
     size: int
     stamp: str  # changes when the file does; empty if the store gives nothing that does
     path: str = field(compare=False)
-    fs: Any = field(compare=False)
+    fs: "AbstractFileSystem" = field(compare=False)
     known_rows: int | None = field(default=None, compare=False)  # from the data set's own metadata
 
     @classmethod
-    def at(cls, fs: Any, path: str) -> "DataFile":
+    def at(cls, fs: "AbstractFileSystem", path: str) -> "DataFile":
         return cls.listed(fs, {**fs.info(path), "name": path})
 
     @classmethod
-    def listed(cls, fs: Any, info: dict[str, Any]) -> "DataFile":
-        """From an entry of a listing, with no further request."""
+    def listed(cls, fs: "AbstractFileSystem", info: dict[str, Any]) -> "DataFile":
+        """Makes a DataFile from an entry of a folder's listing, with no further request if the entry has a size."""
         path = info["name"]
         if _is_local(fs):
             status = os.stat(path)  # noqa: PTH116  A listing describes a link, not its target, and may lack ctime.
@@ -81,10 +84,11 @@ class DataFile:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name)
 
     def version(self) -> tuple[int, str | int]:
-        """Changes when the file does, also in a store that gives no stamp."""
+        """A value that changes when the file does, even in a store that gives no stamp."""
         return self.size, self.stamp or self.sampled_checksum()
 
     def sibling(self, path: str) -> "DataFile | None":
+        """Another file on the same file system, or None if it does not exist."""
         with self.requesting():
             try:
                 return retried(lambda: DataFile.at(self.fs, path))
@@ -94,7 +98,7 @@ class DataFile:
         return None
 
     def read_bytes(self, start: int, stop: int) -> bytes:
-        """One request. The range may reach past either end of the file."""
+        """Reads a range in one request. The range may reach past either end of the file."""
         start, stop = max(start, 0), min(stop, self.size)
         if start >= stop:
             return b""
@@ -103,7 +107,7 @@ class DataFile:
         return content[start:stop] if len(content) > stop - start else content  # a web server may ignore the range
 
     def sampled_checksum(self) -> int:
-        """Of the size and of evenly spaced samples, both ends included, for files too large to read at each start."""
+        """A checksum of the size and of evenly spaced samples, for a file that is too large to read at each start."""
         if self.size <= SAMPLES * SAMPLE_BYTES:
             return zlib.crc32(self.read_bytes(0, self.size))
         starts = [(self.size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
@@ -131,7 +135,7 @@ class DataFile:
 
     @contextmanager
     def requesting(self) -> Iterator[None]:
-        """Each remote file system lets its own client's errors through."""
+        """Turns any error into a ReadFailure, since each remote file system raises its own client's errors."""
         try:
             yield
         except Exception as error:
@@ -139,7 +143,10 @@ class DataFile:
 
 
 class RangeStream(io.RawIOBase):
-    """Reads ahead towards `stop`, or not at all without one. A file system's own streams can only guess how far."""
+    """A stream that reads ahead towards `stop`, and not at all without a `stop`.
+
+    The streams of fsspec can only guess how far to read ahead.
+    """
 
     def __init__(self, file: DataFile, position: int = 0, stop: int | None = None) -> None:
         self.file, self.position, self.stop = file, position, stop
@@ -156,29 +163,32 @@ class RangeStream(io.RawIOBase):
         return self.position
 
     def read(self, size: int = -1) -> bytes:
-        """All that is asked for, as Arrow expects, with no memory set aside for more than the file holds."""
-        parts, left = [], self.file.size if size < 0 else size
-        while left and (part := self._take(left)):
-            parts.append(part)
-            left -= len(part)
-        return b"".join(parts)
+        """Returns all `size` bytes, as Arrow expects, but allocates no more than the file holds."""
+        chunks, left = [], self.file.size if size < 0 else size
+        while left and (chunk := self._take(left)):
+            chunks.append(chunk)
+            left -= len(chunk)
+        return b"".join(chunks)
 
-    def readinto(self, buffer: Any) -> int:
-        part = self._take(len(buffer))
-        buffer[: len(part)] = part
-        return len(part)
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]  # BufferedReader passes a memoryview
+        chunk = self._take(len(buffer))
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
 
     def _take(self, most: int) -> memoryview:
+        """At most `most` bytes from the current block, which is fetched first if the position lies outside it."""
         if not 0 <= self.position - self.block_start < len(self.block):
-            self.block = memoryview(self.file.read_bytes(self.position, self.position + self._request(most)))
+            self.block = memoryview(self.file.read_bytes(self.position, self.position + self._request_size(most)))
             self.block_start = self.position
-        part = self.block[self.position - self.block_start :][:most]
-        self.position += len(part)
-        return part
+        chunk = self.block[self.position - self.block_start :][:most]
+        self.position += len(chunk)
+        return chunk
 
-    def _request(self, needed: int) -> int:
-        """Up to the expected end, and beyond it in sizes that double."""
-        return needed if self.stop is None else min(abs(self.stop - self.position) + SMALL_REQUEST, LARGE_REQUEST)
+    def _request_size(self, needed: int) -> int:
+        """Reads up to the expected end. Past that end, each request is about twice as large as the last."""
+        if self.stop is None:
+            return needed
+        return min(abs(self.stop - self.position) + SMALL_REQUEST, LARGE_REQUEST)
 
 
 def _decompressed(stream: io.BufferedReader, codec: str | None) -> io.BufferedReader:

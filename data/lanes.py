@@ -8,39 +8,44 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
-import numpy as np
-
 from llmtrain.data import order
 from llmtrain.data.corpus import Corpus, Source
+from llmtrain.data.packing import Pieces, count_tokens
 from llmtrain.data.parts import Workers
 from llmtrain.data.sharding import Cuts, TokenRange, next_busy_epoch, share_of
 from llmtrain.data.token_file import TokenFile
 from llmtrain.presets.schema import Config
 
-# The next group loads during this many windows, or a quarter of them. Sooner, huge parts would fill the disk twice.
+# The next group starts to load when this many windows are left, or a quarter of the group's windows if that is more.
+# Loading it sooner would keep two groups of huge parts on the disk for longer.
 PREFETCH_WINDOWS = 64
-GOLDEN_RATIO = 0x9E3779B9  # its fraction, in 32 bits
+GOLDEN_RATIO = 0x9E3779B9  # the ratio's fractional part, times 2**32
 
 
 class SourcePosition(NamedTuple):
+    """How far a lane has read in one source. Checkpoints store these fields under their names."""
+
     epoch: int = 0
     group: int = 0
     window: int = 0
-    row_tokens: int = 0  # taken from the window's whole rows
-    packed_tokens: int = 0  # taken from its other pieces
-    trained: int = 0  # the tokens taken since the run began
-    ranges: Sequence[TokenRange] | None = None  # what this epoch takes in place of the lane's share
+    row_tokens: int = 0  # tokens taken from Window.rows
+    packed_tokens: int = 0  # tokens taken from Window.packed
+    trained: int = 0  # tokens taken since the run began
+    ranges: Sequence[TokenRange] | None = None  # if set, the lane takes these in this epoch instead of its share
 
     def epoch_ranges(self, cuts: Sequence[int], lane: int) -> Sequence[TokenRange]:
+        """All the tokens that the lane takes in this epoch."""
         return [share_of(cuts, lane, self.epoch)] if self.ranges is None else self.ranges
 
 
 @dataclass(frozen=True)
 class Position:
-    rows: int = 0  # how many the lane has made
+    """How far a lane has read in every source."""
+
+    rows: int = 0  # how many rows the lane has made
     sources: tuple[SourcePosition, ...] = ()
 
-    def __deepcopy__(self, _memo: Any) -> Self:
+    def __deepcopy__(self, _memo: object) -> Self:
         return self  # Grain copies every lane's position for every batch
 
     def to_json(self) -> dict[str, Any]:
@@ -55,7 +60,7 @@ class Lane(Protocol):
     @property
     def position(self) -> Position: ...
 
-    def take(self) -> list[np.ndarray]:
+    def take(self) -> Pieces:
         """The pieces of the next row. They fill it, unless the data has ended."""
 
 
@@ -63,72 +68,84 @@ class _OpenGroup(NamedTuple):
     epoch: int
     number: int
     parts: order.Group
-    files: list[Future[TokenFile]]
+    files: list[Future[TokenFile]]  # one for each part
 
 
 class SourceLane:
-    """A lane's way through one source."""
+    """Reads one lane's shares of one source, epoch after epoch."""
 
     def __init__(
         self, config: Config, source: Source, cuts: Sequence[int], lane: int, start: SourcePosition, workers: Workers
     ) -> None:
         self.source, self.cuts, self.lane, self.workers = source, cuts, lane, workers
-        self.lanes, self.length, self.epochs = config.train.rows, config.train.seq_len, config.data.epochs
+        self.lane_count = config.train.rows
+        self.seq_len = config.train.seq_len
+        self.epochs = config.data.epochs
         self.seed = config.run.seed, lane
-        self._place, self._trained = start, start.trained
+        self._trained = start.trained
         self._groups = self._open_groups(start)
-        self._windows = self._read_windows(start, next(self._groups, None))  # its parts begin to load now
+        first_group = next(self._groups, None)  # starts loading its parts in the background
+        self._windows = self._read_windows(start, first_group)
         self._window: order.Window | None = None
+        self._window_position = start
 
     @property
     def position(self) -> SourcePosition:
         if self._window is None:
-            return self._place
-        rows, packed = self._window.rows.taken, self._window.packed.taken
-        return self._place._replace(row_tokens=rows, packed_tokens=packed, trained=self._trained)
+            return self._window_position
+        return self._window_position._replace(
+            row_tokens=self._window.rows.taken, packed_tokens=self._window.packed.taken, trained=self._trained
+        )
 
-    def take(self, tokens: int) -> tuple[list[np.ndarray], int]:
-        """The pieces, and how many of the `tokens` are missing because the last epoch has ended."""
-        pieces: list[np.ndarray] = []
+    def take(self, tokens: int) -> tuple[Pieces, int]:
+        """Returns the next pieces, and how many of the `tokens` are missing because the last epoch has ended."""
+        pieces: Pieces = []
+        missing = tokens
         while True:
             if self._window:
-                taken = self._window.take(tokens)
-                count = sum(map(len, taken)) - len(taken)
-                pieces, tokens, self._trained = pieces + taken, tokens - count, self._trained + count
-            if not tokens or not (following := next(self._windows, None)):
-                return pieces, tokens
-            self._place, self._window = following
+                taken = self._window.take(missing)
+                count = count_tokens(taken)
+                pieces += taken
+                missing -= count
+                self._trained += count
+            following = next(self._windows, None) if missing else None
+            if following is None:
+                return pieces, missing
+            self._window_position, self._window = following
 
     def _open_groups(self, start: SourcePosition) -> Iterator[_OpenGroup]:
-        epoch = start.epoch
-        while not self.epochs or epoch < self.epochs:
-            is_first = epoch == start.epoch
-            ranges = (start if is_first else SourcePosition(epoch)).epoch_ranges(self.cuts, self.lane)
-            groups = order.groups(self.source, ranges, self.lanes, *self.seed, epoch)
-            for number in range(start.group if is_first else 0, len(groups)):
-                files = [self.workers.submit(part.open) for part, _ in groups[number]]
+        """Yields the groups from `start` on. A group's parts begin to load when it is yielded."""
+        position = start
+        while not self.epochs or position.epoch < self.epochs:
+            epoch, ranges = position.epoch, position.epoch_ranges(self.cuts, self.lane)
+            groups = order.groups(self.source, ranges, self.lane_count, *self.seed, epoch)
+            for number in range(position.group, len(groups)):
+                files = [self.workers.submit(entry.part.open) for entry in groups[number]]
                 yield _OpenGroup(epoch, number, groups[number], files)
-            epoch = next_busy_epoch(self.cuts, self.lane, epoch + 1)
+            position = SourcePosition(epoch=next_busy_epoch(self.cuts, self.lane, epoch + 1))
 
     def _read_windows(
         self, start: SourcePosition, group: _OpenGroup | None
     ) -> Iterator[tuple[SourcePosition, order.Window]]:
+        """Yields the windows from `start` on, each with the position at which it begins."""
         while group:
             files = [file.result() for file in group.files]
-            following = None
             seed = *self.seed, group.epoch, group.number
-            windows = order.windows(group.parts, files, self.lanes, self.length, *seed)
-            resumed = start if (group.epoch, group.number) == (start.epoch, start.group) else SourcePosition()
+            windows = order.windows(group.parts, files, self.lane_count, self.seq_len, *seed)
+            is_start_group = (group.epoch, group.number) == (start.epoch, start.group)
+            resume_at = start if is_start_group else SourcePosition()
             ranges = start.ranges if group.epoch == start.epoch else None
-            for number in range(resumed.window, len(windows)):
-                if number + max(PREFETCH_WINDOWS, len(windows) // 4) >= len(windows):
-                    following = following or next(self._groups, None)
-                pieces = [piece for span in windows[number] for piece in span.tokens.read(span.start, span.stop)]
-                window = order.Window(pieces, self.length, *seed, number)
-                if number == resumed.window:
-                    window.skip(resumed.row_tokens, resumed.packed_tokens)
+            prefetch_from = len(windows) - max(PREFETCH_WINDOWS, len(windows) // 4)
+            next_group = None
+            for number in range(resume_at.window, len(windows)):
+                if number >= prefetch_from and next_group is None:
+                    next_group = next(self._groups, None)
+                pieces = [piece for span in windows[number] for piece in span.file.read(span.start, span.stop)]
+                window = order.Window(pieces, self.seq_len, *seed, number)
+                if number == resume_at.window:
+                    window.skip(resume_at.row_tokens, resume_at.packed_tokens)
                 yield SourcePosition(group.epoch, group.number, number, ranges=ranges), window
-            group = following or next(self._groups, None)
+            group = next_group or next(self._groups, None)
 
 
 class MixedLane:
@@ -136,18 +153,21 @@ class MixedLane:
 
     def __init__(self, sources: Sequence[SourceLane], rows: int) -> None:
         self.sources, self.rows = sources, rows
-        self.phase, self.length = sources[0].lane / sources[0].lanes, sources[0].length
+        self.offset = sources[0].lane / sources[0].lane_count
+        self.seq_len = sources[0].seq_len
 
     @property
     def position(self) -> Position:
         return Position(self.rows, tuple(lane.position for lane in self.sources))
 
-    def take(self) -> list[np.ndarray]:
-        # Lanes sit evenly round a circle that turns by the golden ratio, so each batch and lane keeps the weights.
-        point = (self.phase + self.rows * GOLDEN_RATIO % 2**32 / 2**32) % 1
+    def take(self) -> Pieces:
+        # A point in [0, 1) picks the source. The lanes' points are evenly spaced, so each batch follows the weights.
+        # They advance by the golden ratio at each row, a low-discrepancy sequence, so each lane follows them too.
+        advance = (self.rows * GOLDEN_RATIO) % 2**32 / 2**32
+        point = (self.offset + advance) % 1
         self.rows += 1
-        pieces: list[np.ndarray] = []
-        candidates, missing = list(self.sources), self.length
+        pieces: Pieces = []
+        candidates, missing = list(self.sources), self.seq_len
         while missing and candidates:  # the others fill in for a source that has ended
             chosen, point = _choose([lane.source.weight for lane in candidates], point)
             taken, missing = candidates.pop(chosen).take(missing)
@@ -156,7 +176,10 @@ class MixedLane:
 
 
 def _choose(weights: list[float], point: float) -> tuple[int, float]:
-    """The weight on which a point from 0 to 1 falls, and where on that weight, again from 0 to 1."""
+    """Divides [0, 1) in proportion to the weights, and returns the index of the interval that holds `point`.
+
+    Also returns the point's place within that interval, rescaled to [0, 1), which serves for a further choice.
+    """
     point *= sum(weights)
     for number, weight in enumerate(weights):
         if point < weight or number == len(weights) - 1:
@@ -170,18 +193,23 @@ class RandomLane:
 
     def __init__(self, config: Config, lane: int, position: Position) -> None:
         assert config.model.vocab_size, "the plan takes the vocabulary from the tokenizer"
-        self.vocab_size, self.length, self.seed = config.model.vocab_size, config.train.seq_len, (config.run.seed, lane)
+        self.vocab_size = config.model.vocab_size
+        self.seq_len = config.train.seq_len
+        self.seed = config.run.seed, lane
         self.position = position
 
-    def take(self) -> list[np.ndarray]:
+    def take(self) -> Pieces:
         self.position = Position(self.position.rows + 1)
-        return [order.random_state(*self.seed, self.position.rows).randint(self.vocab_size, size=self.length + 1)]
+        return [order.random_state(*self.seed, self.position.rows).randint(self.vocab_size, size=self.seq_len + 1)]
 
 
 def open_lane(config: Config, corpus: Corpus | None, cuts: Cuts, lane: int, start: Position, workers: Workers) -> Lane:
-    """No corpus gives random tokens."""
+    """Opens a lane at the position `start`. Without a corpus, the lane gives random tokens."""
     if corpus is None:
         return RandomLane(config, lane, start)
     starts = start.sources or [SourcePosition()] * len(cuts)
-    sources = zip(corpus.sources, cuts, starts, strict=True)
-    return MixedLane([SourceLane(config, source, own, lane, at, workers) for source, own, at in sources], start.rows)
+    source_lanes = [
+        SourceLane(config, source, source_cuts, lane, source_start, workers)
+        for source, source_cuts, source_start in zip(corpus.sources, cuts, starts, strict=True)
+    ]
+    return MixedLane(source_lanes, start.rows)

@@ -1,4 +1,8 @@
-"""A part is the unit in which a source is read, tokenized and cached: a few megabytes, or a file that cannot seek."""
+"""A part is the unit in which a source is read, tokenized and cached.
+
+It holds a few megabytes: one extent of a large file, or several small files. A file that cannot seek is one part,
+whatever its size.
+"""
 
 import json
 import threading
@@ -16,15 +20,16 @@ from llmtrain.data.cache import Cache, digest
 from llmtrain.data.documents import Counts, Encoder, RowError, total
 from llmtrain.data.readers.base import Extent, Reader
 from llmtrain.data.token_file import TokenFile, TokenWriter
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 
 PART_BYTES = 4 << 20
 PART_FILES = 4096
-CACHE_FORMAT = 1  # raise it when the same files and settings come to give other token files
+CACHE_FORMAT = 1  # raise this whenever the same files and settings would give different token files
 WORKERS = 4
 
 Result = TypeVar("Result")
-OnTokens = Callable[[int], None]
+OnTokens = Callable[[int], None]  # called with the number of tokens in each chunk that has been tokenized
 
 
 def _ignore(_tokens: int) -> None:
@@ -32,17 +37,18 @@ def _ignore(_tokens: int) -> None:
 
 
 class FileExtent(NamedTuple):
-    file: int  # its number in the source
+    file: int  # the file's index in its source
     reader: Reader
     extent: Extent
 
 
-def group_into_parts(extents: Iterable[FileExtent]) -> Iterator[list[FileExtent]]:
-    """Small files go together, so that a folder of notes is not a cache entry a note."""
+def gather_into_parts(extents: Iterable[FileExtent]) -> Iterator[list[FileExtent]]:
+    """Puts small files together, so that a folder of short notes does not need a cache entry for each note."""
     part: list[FileExtent] = []
     size = 0
     for each in extents:
-        if part and (size + each.extent.size > PART_BYTES or len(part) == PART_FILES or part[-1].file == each.file):
+        is_full = size + each.extent.size > PART_BYTES or len(part) == PART_FILES
+        if part and (is_full or part[-1].file == each.file):
             yield part
             part, size = [], 0
         part.append(each)
@@ -57,10 +63,10 @@ class Part:
     encoder: Encoder
     cache: Cache
     keep: bool  # whether its token file stays in the cache
-    counts: list[Counts] = field(default_factory=list)  # for each extent; the index fills them in
-    file_checksums: list[int] | None = None  # for each extent, if the counts are estimates
+    counts: list[Counts] = field(default_factory=list)  # one for each extent, filled in by index_sources
+    file_checksums: list[int] | None = None  # one for each extent; None if the whole source was counted
     _lock: threading.Lock = field(default_factory=threading.Lock)
-    _in_use: Callable[[], TokenFile | None] = lambda: None
+    _in_use: Callable[[], TokenFile | None] = lambda: None  # a weak reference to the open token file
 
     @cached_property
     def size(self) -> int:
@@ -71,20 +77,22 @@ class Part:
         return total(self.counts)
 
     def count(self, on_tokens: OnTokens = _ignore) -> list[Counts]:
-        """Reads and checks every row, unless the cache holds the counts of these files as they are now."""
+        """Counts each extent by reading and checking every row, unless the cache has counts for the same files."""
         stamps = self._stamps()
         self.cache.mark_used(self._name)
-        if (counts := self._cached_counts(stamps)) is None:
-            with self.cache.locked(self._name):
-                if (counts := self._cached_counts(stamps)) is None:
-                    counts, _ = self._tokenize(on_tokens)
-                    self._check_files_stood_still()
-                    with self.cache.create(f"{self._name}.json") as file:
-                        file.write(json.dumps({"counts": counts, "digest": digest(stamps, counts)}).encode())
-        return counts
+        if (counts := self._cached_counts(stamps)) is not None:
+            return counts
+        with self.cache.locked(self._name):
+            if (counts := self._cached_counts(stamps)) is not None:  # another process had the lock and counted it
+                return counts
+            counts, _ = self._tokenize(on_tokens)
+            self._check_files_unchanged()
+            with self.cache.create(f"{self._name}.json") as file:
+                file.write(json.dumps({"counts": counts, "digest": digest(stamps, counts)}).encode())
+            return counts
 
     def open(self, on_tokens: OnTokens = _ignore) -> TokenFile:
-        """Its tokens, which everyone who holds them shares."""
+        """Returns the part's token file, and tokenizes the part if needed. Callers get the same open file."""
         with self._lock:
             tokens = self._in_use() or self._cached_tokens()
             if tokens is None and self.keep:
@@ -94,24 +102,30 @@ class Part:
             self._in_use, self.cache.last_opened = weakref.ref(tokens), tokens
             return tokens
 
-    def true_range(self, tokens: TokenFile, start: int, stop: int) -> tuple[int, int]:
-        """Where the part's count was an estimate, its true `tokens` are divided in the same proportions."""
-        return start * tokens.tokens // self.total.tokens, stop * tokens.tokens // self.total.tokens
+    def true_range(self, file: TokenFile, start: int, stop: int) -> tuple[int, int]:
+        """Maps a range of the part's counted tokens to its token file. They differ if the count was an estimate."""
+        return start * file.tokens // self.total.tokens, stop * file.tokens // self.total.tokens
+
+    def counted_range(self, file: TokenFile, start: int, stop: int) -> tuple[int, int]:
+        """The inverse of `true_range`."""
+        return ceil_div(start * self.total.tokens, file.tokens), ceil_div(stop * self.total.tokens, file.tokens)
 
     def check_vocabulary(self, counts: list[Counts]) -> None:
-        (_, reader, extent), largest_id = max(
-            ((each, counted.largest_id) for each, counted in zip(self.extents, counts, strict=True)),
-            key=lambda pair: pair[1],
-        )
+        """Raises RowError if the extents, which have these `counts`, hold an id outside the vocabulary."""
+        largest_ids = [extent_counts.largest_id for extent_counts in counts]
+        largest_id = max(largest_ids)
         if largest_id >= self.encoder.vocab_size:
-            self.encoder.refuse_id(reader, extent, largest_id)
+            holder = self.extents[largest_ids.index(largest_id)]
+            self.encoder.refuse_id(holder.reader, holder.extent, largest_id)
 
     @cached_property
     def _name(self) -> str:
+        """The name of the part's token file in the cache. Its counts are under the same name, with .json added."""
         places = [(each.reader.name, each.reader.options, each.extent.start) for each in self.extents]
         return digest(CACHE_FORMAT, self.encoder.fingerprint, places)
 
     def _stamps(self) -> str:
+        """A digest that changes when any of the part's files does."""
         files = [file for each in self.extents for file in (each.reader.file, *each.reader.companions())]
         return digest([file.version() for file in files], [each.extent for each in self.extents])
 
@@ -119,7 +133,7 @@ class Part:
         with suppress(OSError, ValueError, LookupError, TypeError), self.cache.open(f"{self._name}.json") as file:
             entry = json.load(file)
             counts = [Counts(*each) for each in entry["counts"]]
-            if entry["digest"] == digest(stamps, counts):  # which shows a changed file and a damaged entry alike
+            if entry["digest"] == digest(stamps, counts):  # a changed file and a damaged entry both fail this
                 return counts
         return None
 
@@ -135,13 +149,16 @@ class Part:
         with self.cache.create(self._name if self.keep else None) as file:
             writer = TokenWriter(file)
             counts = [
-                self.encoder.write(reader, extent, writer, holds_ids, on_tokens) for _, reader, extent in self.extents
+                self.encoder.write(each.reader, each.extent, writer, holds_ids, on_tokens) for each in self.extents
             ]
             writer.finish(total(counts).checksum)
             return counts, TokenFile(file, just_written=True)
 
     def _tokenize_again(self, on_tokens: OnTokens) -> TokenFile:
-        """Positions hold only for the data as it was counted. The content decides that, not a modification time."""
+        """Tokenizes a part that has counts, and refuses it if it has changed, since positions rely on the counts.
+
+        The content decides whether it has changed, not the modification time.
+        """
         if self.file_checksums is not None:
             return self._tokenize_uncounted(self.file_checksums, on_tokens)
         counts, tokens = self._tokenize(on_tokens)
@@ -151,7 +168,8 @@ class Part:
         return tokens
 
     def _tokenize_uncounted(self, checksums: list[int], on_tokens: OnTokens) -> TokenFile:
-        for (_, reader, _), checksum in zip(self.extents, checksums, strict=True):
+        for each, checksum in zip(self.extents, checksums, strict=True):
+            reader = each.reader
             now = reader.file.now()
             if now.size != reader.file.size or (now.stamp != reader.file.stamp and reader.checksum() != checksum):
                 raise _changed(reader)
@@ -165,14 +183,19 @@ class Part:
             ) from None
         return tokens
 
-    def _check_files_stood_still(self) -> None:
-        for _, reader, _ in self.extents:
+    def _check_files_unchanged(self) -> None:
+        for each in self.extents:
+            reader = each.reader
             if reader.file.is_local and reader.file.now() != reader.file:
                 raise UserError(f"{reader.name} changed while it was being read. Run the command again once it rests.")
 
     def _holds_ids(self) -> bool:
-        values = (row.value for _, reader, extent in self.extents for row in reader.rows(extent))
-        return not isinstance(next((value for value in values if isinstance(value, str | np.ndarray)), None), str)
+        """Whether the first row with a value holds ids rather than text. True if no row has a value."""
+        for each in self.extents:
+            for row in each.reader.rows(each.extent):
+                if isinstance(row.value, str | np.ndarray):
+                    return isinstance(row.value, np.ndarray)
+        return True
 
 
 def _changed(reader: Reader) -> UserError:
@@ -180,7 +203,7 @@ def _changed(reader: Reader) -> UserError:
 
 
 class Workers:
-    """Threads for counting and opening parts. Closing them also ends the work in hand, as a part may be gigabytes."""
+    """Threads that count and open parts. Closing them also interrupts running work, since a part may be gigabytes."""
 
     def __init__(self, on_tokens: OnTokens = _ignore) -> None:
         self._pool, self._on_tokens = ThreadPoolExecutor(WORKERS), on_tokens

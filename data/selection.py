@@ -32,7 +32,7 @@ class _Choice(NamedTuple):
 
     path: str
     files: list[Found]
-    split: str | None = None  # None if they were not picked as a split
+    split: str | None = None  # None if the files were not picked as a split
 
 
 def select_files(config: DataConfig) -> Selection:
@@ -49,21 +49,23 @@ def select_files(config: DataConfig) -> Selection:
         _require_present(choice)
 
     held_out = {found.identity for choice in validation for found in choice.files}
-    train_sources, overlap_notes = _train_sources(config, train, held_out)
+    train_sources, notes = _train_sources(config, train, held_out)
     used = held_out | {found.identity for choice in train for found in choice.files}
-    notes = [
-        *overlap_notes,
-        *(_validation_note(config, choice) for choice in validation if choice.split),
-        *(note for path in splits for note in _left_out_notes(config, path, splits[path], used)),
-        *(note for listing in listings.values() for note in listing.notes),
-    ]
+    notes += [_validation_note(config, choice) for choice in validation if choice.split]
+    for path in splits:
+        notes += _left_out_notes(config, path, splits[path], used)
+    for listing in listings.values():
+        notes += listing.notes
     return Selection(train_sources, _validation_sources(config, validation), tuple(dict.fromkeys(notes)))
 
 
 def _choose_by_split(
     config: DataConfig, paths: Sequence[str], splits: dict[str, Splits]
 ) -> tuple[list[_Choice], list[_Choice]]:
-    """What each path gives to training, and what each of data.eval_path, or else each path, gives to validation."""
+    """Returns the choices for training and for validation, when names of files and folders may define splits.
+
+    Validation data comes from data.eval_path if that is set, and otherwise from the training paths.
+    """
     train = [_training_split(path, splits[path], config.split) for path in paths]
     if usual_name(config.split) != TRAIN and not any(choice.split for choice in train):
         raise _no_split_anywhere("data.split", config.split, paths, splits)
@@ -85,11 +87,11 @@ def _choose_by_split(
 
 def _training_split(path: str, splits: Splits, wanted: str) -> _Choice:
     if name := find_split(wanted, splits):
-        return _split_by_design(path, splits, name)
+        return _checked_split(path, splits, name)
     if None in splits and (usual_name(wanted) == TRAIN or len(splits) == 1):
         return _Choice(path, splits[None])
     if len(splits) == 1 and usual_name(wanted) == TRAIN:
-        return _Choice(path, _only(splits), next(iter(splits)))
+        return _Choice(path, _only_split(splits), next(iter(splits)))
     error = _no_such_split("data.split", wanted, path, splits)
     if any(found.split for files in splits.values() for found in files) or usual_name(wanted) != TRAIN:
         raise error
@@ -98,15 +100,20 @@ def _training_split(path: str, splits: Splits, wanted: str) -> _Choice:
 
 def _eval_path_split(path: str, splits: Splits, wanted: str) -> _Choice:
     if len(splits) == 1:
-        return _Choice(path, _only(splits))
+        return _Choice(path, _only_split(splits))
     if name := find_split(wanted, splits):
-        return _split_by_design(path, splits, name)
+        return _checked_split(path, splits, name)
     error = _no_such_split("data.eval_split", wanted, path, splits)
-    raise UserError(f"{error} To validate on every file, set data.find_splits=false.") if None in splits else error
+    if None in splits:
+        raise UserError(f"{error} To validate on every file, set data.find_splits=false.")
+    raise error
 
 
-def _split_by_design(path: str, splits: Splits, name: str) -> _Choice:
-    """A name such as dog-training.jsonl must not put most of a folder out of use."""
+def _checked_split(path: str, splits: Splits, name: str) -> _Choice:
+    """The split called `name`, unless most of the data is in no split.
+
+    That check keeps a name such as dog-training.jsonl from putting most of a folder out of use.
+    """
     sizes = {split: sum(found.file.size for found in files) for split, files in splits.items()}
     if 2 * sizes.get(None, 0) > sum(sizes.values()):
         raise UserError(
@@ -117,7 +124,7 @@ def _split_by_design(path: str, splits: Splits, name: str) -> _Choice:
     return _Choice(path, splits[name], name)
 
 
-def _only(splits: Splits) -> list[Found]:
+def _only_split(splits: Splits) -> list[Found]:
     (files,) = splits.values()
     return files
 
@@ -125,7 +132,10 @@ def _only(splits: Splits) -> list[Found]:
 def _choose_by_metadata(
     config: DataConfig, paths: Sequence[str], listings: dict[str, Listing]
 ) -> tuple[list[_Choice], list[_Choice]]:
-    """With data.find_splits=false. Runs that began before names were split resume by these rules, so they are fixed."""
+    """Returns the choices for training and for validation with data.find_splits=false: only metadata defines splits.
+
+    Runs in format version 1 resume by these rules, so they must not change.
+    """
     train = [_declared_split("data.split", config.split, listings[path]) for path in paths]
     wanted = config.eval_split or VALIDATION
     if config.eval_paths:
@@ -139,9 +149,9 @@ def _choose_by_metadata(
                 validation.append(_declared_split("data.eval_split", wanted, listing))
             else:
                 validation.append(_Choice(choice.path, []))
-    if (config.split != TRAIN and not any(choice.split for choice in train)) or (
-        config.eval_split and not any(found.split for choice in validation for found in choice.files)
-    ):
+    split_is_unused = config.split != TRAIN and not any(choice.split for choice in train)
+    validates_on_a_split = any(found.split for choice in validation for found in choice.files)
+    if split_is_unused or (config.eval_split and not validates_on_a_split):
         raise UserError(
             "With data.find_splits=false, data.split and data.eval_split apply to TFDS and DatasetDict folders only. "
             "Set data.find_splits=true, or pick the files with a glob."
@@ -187,29 +197,32 @@ def _require_present(choice: _Choice) -> None:
 def _train_sources(
     config: DataConfig, choices: list[_Choice], held_out: set[str]
 ) -> tuple[list[SourceFiles], list[str]]:
-    """The sources without the files that are validated on, and notes on those."""
+    """Returns the training sources without the `held_out` files, and notes on any overlap with validation."""
     if not choices:
         return [], []
     names = _short_names([choice.path for choice in choices])
-    if config.weights:
-        groups = [[choice] for choice in choices]
+    if config.weights:  # a mixture has one source for each path; otherwise all paths make one source
+        choices_by_source = [[choice] for choice in choices]
     else:
-        groups = [choices]
+        choices_by_source = [choices]
         names = [names[0] if len(choices) == 1 else f"{names[0]}+{len(choices) - 1}"]
 
     sources, notes = [], []
-    for group, name, column, weight in zip(groups, names, config.columns, config.weights or [1.0], strict=True):
-        files = _distinct(found for choice in group for found in choice.files)
+    weights = config.weights or [1.0]
+    for source_choices, name, column, weight in zip(choices_by_source, names, config.columns, weights, strict=True):
+        files = _distinct(found for choice in source_choices for found in choice.files)
         kept = [found for found in files if found.identity not in held_out]
-        if not kept and len(groups) > 1:
-            raise UserError(f"{group[0].path} is both a source of the mixture and validation data. Take it out of one.")
+        if not kept and len(choices_by_source) > 1:
+            path = source_choices[0].path
+            raise UserError(f"{path} is both a source of the mixture and validation data. Take it out of one.")
         if not kept:
             notes.append("The validation data holds all of the training data, so its loss is not held out.")
         elif len(kept) < len(files):
             notes.append(
                 f"{len(files) - len(kept)} of the files in data.path are validation data, and are not trained on."
             )
-        asked_for = {found.identity for choice in group if choice.split == config.split for found in choice.files}
+        named_splits = [choice for choice in source_choices if choice.split == config.split]
+        asked_for = {found.identity for choice in named_splits for found in choice.files}
         suspects = [found for found in kept if found.identity not in asked_for and HELD_OUT_NAME.search(found.relative)]
         if 0 < len(suspects) < len(kept):
             notes.append(f"{suspects[0].relative} is trained on too. To hold it out, name it in data.eval_path.")
@@ -218,7 +231,9 @@ def _train_sources(
 
 
 def _validation_sources(config: DataConfig, choices: list[_Choice]) -> list[SourceFiles]:
-    columns = config.columns if len(config.columns) == len(choices) else config.columns[:1] * len(choices)
+    columns = config.columns
+    if len(columns) != len(choices):
+        columns = (columns[0],) * len(choices)
     sources = []
     seen: set[tuple[str, str]] = set()
     for choice, name, column in zip(choices, _short_names([choice.path for choice in choices]), columns, strict=True):
@@ -243,7 +258,8 @@ def _validation_note(config: DataConfig, choice: _Choice) -> str:
 def _left_out_notes(config: DataConfig, path: str, splits: Splits, used: set[str]) -> list[str]:
     notes = []
     for name, files in splits.items():
-        if not (unused := [found for found in files if found.identity not in used and not found.missing]):
+        unused = [found for found in files if found.identity not in used and not found.missing]
+        if not unused:
             continue
         if name is None:
             reason, advice = "in no split", "To use every file, set data.find_splits=false."
@@ -263,23 +279,24 @@ def _advice_to_use(config: DataConfig, path: str, split: str) -> str:
 
 
 def _short_names(paths: list[str]) -> list[str]:
-    """The fewest last parts that tell the paths apart, since the first parts may differ between hosts."""
-    parts = [_telling_parts(path) for path in paths]
-    different = set(parts)
+    """Names each path by the fewest last components that tell it apart. The first ones may differ between hosts."""
+    split_paths = [_path_components(path) for path in paths]
+    distinct = set(split_paths)
     names: list[str] = []
-    for own in parts:
+    for components in split_paths:
         length = 1
-        while any(other != own and other[-length:] == own[-length:] for other in different):
+        while any(other != components and other[-length:] == components[-length:] for other in distinct):
             length += 1
-        name = "/".join(own[-length:])
+        name = "/".join(components[-length:])
         names.append(f"{name}#{len(names) + 1}" if name in names else name)
     return names
 
 
-def _telling_parts(path: str) -> tuple[str, ...]:
-    """Without the parts that only say "every file", such as `**` and `*.parquet`."""
+def _path_components(path: str) -> tuple[str, ...]:
+    """Splits a path, and drops the components that only mean "every file", such as `**` and `*.parquet`."""
     if path.startswith(("http://", "https://")):
         path = path.partition("?")[0]  # the query may hold a signature
     elif "://" not in path:
         path = str(Path(path).absolute())
-    return tuple(part for part in path.split("/") if part and not re.fullmatch(r"\*+(\..*)?", part)) or ("data",)
+    components = tuple(name for name in path.split("/") if name and not re.fullmatch(r"\*+(\..*)?", name))
+    return components or ("data",)

@@ -1,5 +1,6 @@
 """Which split each file belongs to, by the conventions of the Hugging Face hub."""
 
+import posixpath
 import re
 
 from llmtrain.data.discovery import RUNNING_TEXT, Found, relative_paths
@@ -17,10 +18,10 @@ Splits = dict[str | None, list[Found]]  # None holds the files of no split
 
 
 def group_by_split(files: list[Found]) -> Splits:
-    """A data set's own metadata decides where there is some, and names elsewhere. The files keep their order."""
+    """Sorts files into splits, by the data set's metadata if it has any, and otherwise by name. Order is kept."""
     undeclared = [found for found in files if found.split is None]
     by_name = splits_of_paths(relative_paths(undeclared))
-    # Running text is named by its title, so "test plan.md" among other notes is no test data.
+    # Text files are often named by their titles, so "test plan.md" among other notes is not test data.
     if None in by_name.values() and all(found.kind == RUNNING_TEXT for found in undeclared):
         by_name = {}
     splits: Splits = {}
@@ -31,12 +32,13 @@ def group_by_split(files: list[Found]) -> Splits:
 
 def splits_of_paths(paths: list[str]) -> dict[str, str | None]:
     """Sharded names such as data/train-00000-of-00003.parquet come first, then folder names, then file names."""
-    sharded = {path: match[1].lower() if (match := SHARDED.fullmatch(path)) else None for path in paths}
-    if None not in sharded.values() or any(usual_name(split) == TRAIN for split in set(sharded.values()) if split):
-        return sharded
+    by_shard_name = {path: _split_of_shard(path) for path in paths}
+    shard_splits = set(by_shard_name.values())
+    if None not in shard_splits or any(usual_name(split) == TRAIN for split in shard_splits if split):
+        return by_shard_name
 
-    by_folder = {path: next(filter(None, map(_split_of_name, path.split("/")[:-1])), None) for path in paths}
-    by_file = {path: _split_of_name(path.rpartition("/")[2]) for path in paths}
+    by_folder = {path: _split_of_folders(path) for path in paths}
+    by_file = {path: _split_of_name(posixpath.basename(path)) for path in paths}
     folder_splits = set(by_folder.values())
     if len(folder_splits) == 1 and None not in by_file.values():
         return by_file  # training_data/train.jsonl beside training_data/test.jsonl
@@ -47,7 +49,7 @@ def splits_of_paths(paths: list[str]) -> dict[str, str | None]:
 
 
 def usual_name(split: str) -> str:
-    """Such as "validation" for "dev"."""
+    """The standard name of a split, such as "validation" for "dev"."""
     return KEYWORDS.get(split.lower(), split.lower())
 
 
@@ -56,6 +58,20 @@ def find_split(wanted: str, splits: Splits) -> str | None:
     if wanted in splits:
         return wanted
     return next((name for name in splits if name and usual_name(name) == usual_name(wanted)), None)
+
+
+def _split_of_shard(path: str) -> str | None:
+    match = SHARDED.fullmatch(path)
+    return match[1].lower() if match else None
+
+
+def _split_of_folders(path: str) -> str | None:
+    """The outermost folder that is named like a split decides."""
+    *folders, _ = path.split("/")
+    for folder in folders:
+        if split := _split_of_name(folder):
+            return split
+    return None
 
 
 def _split_of_name(name: str) -> str | None:

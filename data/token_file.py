@@ -1,7 +1,9 @@
-"""The ids of a run of documents, on disk, to be read at any token.
+"""The ids of consecutive documents in a file on disk, which can be read from any token.
 
-A document of n + 1 ids holds n *tokens*: the ids that are predicted. An id that is not scored is stored as its
-complement, which is negative. The file holds the ids, then each document's first token and the total, then a trailer.
+A document of n + 1 ids holds n *tokens*: the ids that are predicted. An id that is not scored is stored as its bitwise
+complement, which is negative.
+
+The file holds the ids, then the first token of each document and the number of tokens, then a trailer.
 """
 
 import os
@@ -14,14 +16,16 @@ from typing import BinaryIO
 
 import numpy as np
 
-# Documents, bytes an id, whether the first document began in an earlier file, a label, and the CRC-32 of all before it.
+# The trailer's fields are the number of documents, the bytes per id, whether the first document began in an earlier
+# file, a label that identifies the content, and the CRC-32 of everything before that last field.
 TRAILER = struct.Struct("<QB?II")
+CRC = struct.Struct("<I")
 DTYPES: dict[int, np.dtype] = {2: np.dtype("<u2"), 4: np.dtype("<i4")}
 BLOCK_BYTES = 4 << 20
 
 
 def token_ids(stored: np.ndarray) -> np.ndarray:
-    """Of signed, stored ids, whether they are scored or not."""
+    """Undoes the complement that marks an id as not scored. `stored` has any shape and a signed type."""
     return np.maximum(stored, ~stored)
 
 
@@ -33,13 +37,18 @@ def _checksum(descriptor: int, size: int) -> int:
 
 
 class TokenWriter:
+    """Writes a token file, with 2 bytes per id until an id needs 4."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.dtype = file, DTYPES[2]
         self.lengths = array("q")
         self.continues = False
 
     def add(self, ids: np.ndarray, lengths: list[int], continues: bool) -> None:
-        """`ids` are documents end to end. With `continues`, the first repeats the last id added, and goes on."""
+        """Appends documents. `ids` [sum(lengths) + len(lengths)] holds them end to end, and `lengths` their tokens.
+
+        With `continues`, the first document carries on the previous one, and starts by repeating its last id.
+        """
         if continues and self.lengths:
             self.lengths[-1] += lengths[0]
             ids, lengths = ids[1:], lengths[1:]
@@ -52,25 +61,25 @@ class TokenWriter:
 
     def finish(self, label: int) -> None:
         self.file.write(np.concatenate([[0], np.cumsum(self.lengths)]).astype("<i8").data)
-        self.file.write(TRAILER.pack(len(self.lengths), self.dtype.itemsize, self.continues, label, 0)[:-4])
+        self.file.write(TRAILER.pack(len(self.lengths), self.dtype.itemsize, self.continues, label, 0)[: -CRC.size])
         self.file.flush()
-        self.file.write(struct.pack("<I", _checksum(self.file.fileno(), self.file.tell())))
+        self.file.write(CRC.pack(_checksum(self.file.fileno(), self.file.tell())))
         self.file.flush()
 
     def _widen(self) -> None:
-        """In place, from the end, so that no id is overwritten before it has moved."""
+        """Rewrites the ids so far with 4 bytes each. It works backwards, so no id is overwritten before it moves."""
         self.file.flush()
         descriptor, size = self.file.fileno(), self.file.tell()
         for start in reversed(range(0, size, BLOCK_BYTES)):
-            narrow = np.frombuffer(os.pread(descriptor, min(BLOCK_BYTES, size - start), start), DTYPES[2])
+            short_ids = np.frombuffer(os.pread(descriptor, min(BLOCK_BYTES, size - start), start), DTYPES[2])
             self.file.seek(2 * start)
-            self.file.write(narrow.astype(DTYPES[4]).data)
+            self.file.write(short_ids.astype(DTYPES[4]).data)
         self.file.seek(2 * size)
         self.dtype = DTYPES[4]
 
 
 class TokenFile:
-    """It reads ids instead of mapping them, so that a process's memory does not grow with what it has read."""
+    """Reads a token file. The ids are read, not memory-mapped, so the process does not grow as it reads."""
 
     def __init__(self, file: BinaryIO, just_written: bool = False) -> None:
         """Raises ValueError if the file is damaged."""
@@ -81,10 +90,11 @@ class TokenFile:
             raise ValueError("it is cut short")
         trailer = os.pread(self._descriptor, TRAILER.size, size - TRAILER.size)
         documents, itemsize, self.continues, self.label, checksum = TRAILER.unpack(trailer)
-        if not just_written and checksum != _checksum(self._descriptor, size - 4):
+        if not just_written and checksum != _checksum(self._descriptor, size - CRC.size):
             raise ValueError("it fails its checksum")
         self._dtype = DTYPES[itemsize]
         starts_at = size - TRAILER.size - 8 * (documents + 1)
+        # [documents + 1]: the first token of each document, followed by the number of tokens.
         self.starts = np.asarray(np.memmap(file, "<i8", "r", starts_at, documents + 1))
         self.tokens = int(self.starts[-1])
 
@@ -93,24 +103,27 @@ class TokenFile:
         if start >= stop:
             return []
         first, bounds = self._documents_between(start, stop)
-        size, count = self._dtype.itemsize, stop - start + len(bounds) - 1
-        ids = np.frombuffer(os.pread(self._descriptor, count * size, (start + first) * size), self._dtype)
+        # Each document has one id more than it has tokens, so token t of document d is at index t + d.
+        itemsize, documents = self._dtype.itemsize, len(bounds) - 1
+        first_id, id_count = start + first, stop - start + documents
+        ids = np.frombuffer(os.pread(self._descriptor, id_count * itemsize, first_id * itemsize), self._dtype)
         return [
             ids[begin - start + number : end - start + number + 1]
             for number, (begin, end) in enumerate(pairwise(bounds))
             if begin < end
         ]
 
-    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
+    def piece_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The start and the stop of each piece that `read` gives."""
-        return [(begin, end) for begin, end in pairwise(self._documents_between(start, stop)[1]) if begin < end]
+        _, bounds = self._documents_between(start, stop)
+        return [(begin, end) for begin, end in pairwise(bounds) if begin < end]
 
     def _documents_between(self, start: int, stop: int) -> tuple[int, list[int]]:
-        """The number of the first, and the tokens at which they meet, with both ends."""
+        """Returns the number of the document at `start`, and [start, each later document's first token, stop]."""
         first = int(self.starts.searchsorted(start, "right")) - 1
         return first, [start, *self.starts[first + 1 : self.starts.searchsorted(stop)].tolist(), stop]
 
     def documents_at(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The start and the stop of the document that holds each token."""
+        """For `tokens` [n], returns the starts [n] and the stops [n] of the documents that hold them."""
         following = self.starts.searchsorted(tokens, "right")
         return self.starts[following - 1], self.starts[following]

@@ -1,6 +1,6 @@
 """The batches that a model is validated on, and the figures that their losses give.
 
-A document is cut at multiples of `seq_len` from its own start, never to fill a row. The context of each token, and so
+A document is split at multiples of `seq_len` from its own start, never to fill a row. The context of each token, and so
 the loss, is then the same for any batch size and number of hosts.
 """
 
@@ -13,8 +13,8 @@ import numpy as np
 
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.order import random_state, shuffled
-from llmtrain.data.packing import Batch, cut_into_rows, fill_tightly, pack
-from llmtrain.data.sharding import ceil_div
+from llmtrain.data.packing import Batch, fill_tightly, pack, split_into_rows
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.schema import Config
 
 READ_TOKENS = 1 << 20
@@ -22,7 +22,7 @@ READ_TOKENS = 1 << 20
 
 class Loss(NamedTuple):
     total: float
-    tokens: int  # the scored ones that it is summed over
+    tokens: int  # the number of scored tokens that `total` is summed over
 
     @property
     def mean(self) -> float:
@@ -31,8 +31,8 @@ class Loss(NamedTuple):
 
 class Figures(NamedTuple):
     loss: float
-    tokens: int  # that the loss was measured on
-    bits_per_byte: float | None  # token ids have no bytes
+    tokens: int  # the number of tokens that the loss was measured on
+    bits_per_byte: float | None  # None for files of token ids, whose text is unknown
 
 
 def all_batches(source: Source, config: Config, host_rows: Sequence[int]) -> Iterator[Batch]:
@@ -41,75 +41,94 @@ def all_batches(source: Source, config: Config, host_rows: Sequence[int]) -> Ite
 
 
 def sampled_batches(corpus: Corpus, config: Config, host_rows: Sequence[int]) -> list[list[Batch]]:
-    """For each source, this host's rows of its part of `eval_sequences` sequences' worth of tokens."""
-    length, budget = config.train.seq_len, config.train.eval_sequences
+    """For each source, this host's rows of a sample. Together the samples hold about `eval_sequences` rows."""
+    seq_len, budget = config.train.seq_len, config.train.eval_sequences
     batches = []
-    for source, sequences in zip(corpus.sources, _allocate(corpus, budget, length), strict=True):
-        is_whole = sequences * length >= source.tokens
-        pieces = _all_pieces(source, length) if is_whole else _sampled_pieces(source, sequences, length)
+    for source, sequences in zip(corpus.sources, _allocate(corpus, budget, seq_len), strict=True):
+        is_whole = sequences * seq_len >= source.tokens
+        pieces = _all_pieces(source, seq_len) if is_whole else _sampled_pieces(source, sequences, seq_len)
         batches.append(list(_in_batches(pieces, config, host_rows)))
     return batches
 
 
 def figures(corpus: Corpus, losses: Sequence[Loss]) -> Figures:
-    """From each source's loss, which stands for all of that source's scored tokens."""
+    """Combines the sources' losses. Each is weighted by all the scored tokens of its source, not only the sampled."""
     measured = [(source.counts, loss) for source, loss in zip(corpus.sources, losses, strict=True) if loss.tokens]
     nats = sum(loss.mean * counts.scored for counts, loss in measured)
-    scored, text_bytes = (sum(getattr(counts, name) for counts, _ in measured) for name in ("scored", "text_bytes"))
+    scored = sum(counts.scored for counts, _ in measured)
+    text_bytes = sum(counts.text_bytes for counts, _ in measured)
     bits_per_byte = nats / text_bytes / math.log(2) if text_bytes and not corpus.holds_ids else None
     return Figures(Loss(nats, scored).mean, sum(loss.tokens for loss in losses), bits_per_byte)
 
 
-def _allocate(corpus: Corpus, budget: int, length: int) -> list[int]:
-    """A quarter of the sequences is split evenly, so that a small source gets a loss too; the rest goes by size."""
-    sizes = [ceil_div(source.tokens, length) for source in corpus.sources]
-    if corpus.tokens <= budget * length:
+def _allocate(corpus: Corpus, budget: int, seq_len: int) -> list[int]:
+    """Divides `budget` sequences among the sources.
+
+    A quarter of them is divided evenly, so that a small source gets a loss too. The rest is divided by size.
+    """
+    sizes = [ceil_div(source.tokens, seq_len) for source in corpus.sources]
+    if corpus.tokens <= budget * seq_len:
         return sizes
-    least = [min(size, max(budget // 4 // len(sizes), 1)) for size in sizes]
-    spare, wanted = max(budget - sum(least), 0), max(sum(sizes) - sum(least), 1)
-    return [first + (size - first) * spare // wanted for first, size in zip(least, sizes, strict=True)]
+    even_amount = max(budget // 4 // len(sizes), 1)
+    minimums = [min(size, even_amount) for size in sizes]
+    budget_left = max(budget - sum(minimums), 0)
+    sizes_left = max(sum(sizes) - sum(minimums), 1)
+    return [
+        minimum + (size - minimum) * budget_left // sizes_left for minimum, size in zip(minimums, sizes, strict=True)
+    ]
 
 
-def _all_pieces(source: Source, length: int) -> Iterator[np.ndarray]:
-    held = np.empty(0, np.int32)  # what is left of the last document, which the next read may continue
+def _all_pieces(source: Source, seq_len: int) -> Iterator[np.ndarray]:
+    """Every token of the source, in pieces of at most `seq_len` tokens."""
+    remainder = np.empty(0, np.int32)  # of the last document read, which the next read may continue
     for part in source.parts:
-        tokens = part.open()
-        for start in range(0, tokens.tokens, READ_TOKENS):
-            starts, _ = tokens.documents_at(np.array([start]))
-            continues = starts[0] < start or (start == 0 and tokens.continues and tokens.starts[1] > 0)
-            for document in tokens.read(start, min(start + READ_TOKENS, tokens.tokens)):
+        file = part.open()
+        for start in range(0, file.tokens, READ_TOKENS):
+            (document_start,), _ = file.documents_at(np.array([start]))
+            continues_last_part = start == 0 and file.continues and file.starts[1] > 0
+            continues = document_start < start or continues_last_part
+            for piece in file.read(start, min(start + READ_TOKENS, file.tokens)):
                 if continues:
-                    document, continues = np.concatenate([held[:-1], document], dtype=np.int32), False
-                elif len(held) > 1:
-                    yield held
-                rows, held = cut_into_rows(document, length)
+                    piece = np.concatenate([remainder[:-1], piece], dtype=np.int32)
+                    continues = False
+                elif len(remainder) > 1:
+                    yield remainder
+                rows, remainder = split_into_rows(piece, seq_len)
                 yield from rows
-    if len(held) > 1:
-        yield held
+    if len(remainder) > 1:
+        yield remainder
 
 
-def _sampled_pieces(source: Source, sequences: int, length: int) -> Iterator[np.ndarray]:
-    """The pieces that begin in stretches of one sequence, spread evenly over the source. Each is as likely as any."""
-    stretches = ceil_div(source.tokens, length)
-    bounds = [stretches * number // sequences for number in range(sequences + 1)]
-    starts = (length * random_state(0).randint(bounds[:-1], bounds[1:])).tolist()
-    room = sequences * length  # a stretch's last piece reaches past its end, so a few may have to go
-    for piece in shuffled([piece for start in starts for piece in _pieces_from(source, start, length)], 1):
-        if (room := room - (len(piece) - 1)) >= 0:
+def _sampled_pieces(source: Source, sequences: int, seq_len: int) -> Iterator[np.ndarray]:
+    """A stratified sample, in which every piece is equally likely.
+
+    The source is divided into blocks of `seq_len` tokens, and the blocks into `sequences` strata. One block is drawn
+    from each stratum, and the pieces that begin in it are taken.
+    """
+    blocks = ceil_div(source.tokens, seq_len)
+    strata = [blocks * number // sequences for number in range(sequences + 1)]
+    starts = (seq_len * random_state(0).randint(strata[:-1], strata[1:])).tolist()
+    pieces = [piece for start in starts for piece in _pieces_from(source, start, seq_len)]
+    room = sequences * seq_len  # a block's last piece reaches past its end, so a few pieces may not fit
+    for piece in shuffled(pieces, 1):
+        room -= len(piece) - 1
+        if room >= 0:
             yield piece
 
 
-def _pieces_from(source: Source, start: int, length: int) -> Iterator[np.ndarray]:
-    """Those that begin in the `length` tokens from `start`."""
-    for part, first, last in source.parts_between(start, min(start + length, source.tokens)):
-        tokens = part.open()
-        place, stop = part.true_range(tokens, first, last)
-        while place < stop:
-            (begin,), (end,) = tokens.documents_at(np.array([place]))
-            place = min(place + (begin - place) % length, end)
-            if place < min(end, stop):
-                yield from tokens.read(int(place), int(min(place + length, end)))
-                place = min(place + length, end)
+def _pieces_from(source: Source, start: int, seq_len: int) -> Iterator[np.ndarray]:
+    """The pieces that begin in the `seq_len` tokens from `start`."""
+    for part, start_in_part, stop_in_part in source.parts_between(start, min(start + seq_len, source.tokens)):
+        file = part.open()
+        token, stop = part.true_range(file, start_in_part, stop_in_part)
+        while token < stop:
+            (document_start,), (document_stop,) = file.documents_at(np.array([token]))
+            # A piece begins at each multiple of `seq_len` from its document's start.
+            token = min(token + (document_start - token) % seq_len, document_stop)
+            if token < min(document_stop, stop):
+                piece_stop = min(token + seq_len, document_stop)
+                yield from file.read(int(token), int(piece_stop))
+                token = piece_stop
 
 
 def _in_batches(pieces: Iterator[np.ndarray], config: Config, host_rows: Sequence[int]) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+TENSORSTORE_DETAILS = re.compile(r" \[\w+( locations)?='.*", re.DOTALL)  # such as " [source locations='...']"
 
 
 class UserError(Exception):
@@ -24,7 +25,7 @@ class Diverged(UserError):
 
 @contextmanager
 def naming(path: object) -> Iterator[None]:
-    """Gives `path` to an OSError that names no file, as one from writing to an open file does not."""
+    """Adds `path` to an OSError that names no file, such as an error from writing to an open file."""
     try:
         yield
     except OSError as error:
@@ -42,11 +43,11 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    """A few words on what first went wrong with a read or a write. Timeouts often have none of their own."""
+    """A few words on the root cause of a failed read or write. A timeout often has no message of its own."""
     root = causes(error)[-1]
     if isinstance(root, FileNotFoundError):  # remote file systems give only the path
         return os.strerror(errno.ENOENT)
-    text = getattr(root, "strerror", None) or re.sub(r" \[\w+( locations)?='.*", "", str(root), flags=re.DOTALL)
+    text = getattr(root, "strerror", None) or TENSORSTORE_DETAILS.sub("", str(root))
     if not text and any(isinstance(cause, TimeoutError) for cause in causes(error)):
         return "The request timed out"
     return " ".join(text.split())[:300].rstrip(".") or type(root).__name__

@@ -10,14 +10,17 @@ from typing import Any
 
 import yaml
 
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError, suggest
 
-GPU_MEMORY_SHARE = 0.9  # what a run gives XLA; the driver and NCCL need the rest
+GPU_MEMORY_SHARE = 0.9  # the fraction of a GPU's memory that XLA gets; the driver and NCCL need the rest
 MAX_DEVICES = 65_536
 
 
 @dataclass(frozen=True)
 class Chip:
+    """One kind of accelerator. hardware.yml explains the fields and gives their units."""
+
     kind: str
     flops: float
     memory: int
@@ -51,12 +54,12 @@ class Topology:
 
     @property
     def nodes(self) -> int:
-        """The fewest nodes, or TPU slices, that hold it."""
-        return -(-self.devices // self.chip.node)
+        """The fewest GPU nodes, or TPU slices, that hold the devices."""
+        return ceil_div(self.devices, self.chip.node)
 
     @property
     def hosts(self) -> int:
-        """The fewest processes of a job on it: one for each GPU node, or for four TPU chips beyond a single board."""
+        """The fewest processes that a job needs: one per GPU node, or one per four TPU chips above eight chips."""
         if self.name not in chips() or self.devices <= 8:
             return 1
         return self.devices // math.gcd(self.devices, 4 if self.chip.torus else self.chip.node)
@@ -72,7 +75,7 @@ class Topology:
             )
 
     def slice_shape(self, slices: int) -> tuple[int, ...]:
-        """The most even torus for each of some TPU slices. From 64 chips on, three dimensions come in cubes of 4."""
+        """The most even torus for each of `slices` TPU slices. From 64 chips on, a 3D torus has sides of 4n."""
         chip, count = self.chip, self.devices // slices
         if count > chip.node:
             raise UserError(
@@ -85,8 +88,9 @@ class Topology:
             return (2, 2, 1)[: chip.torus]
         sides = range(4, count // 16 + 1, 4) if chip.torus == 3 and count >= 64 else (2, 4, 8, 16)
         shapes = itertools.combinations_with_replacement([side for side in sides if count % side == 0], chip.torus)
-        if shape := min((shape for shape in shapes if math.prod(shape) == count), key=sum, default=None):
-            return shape
+        fitting = [shape for shape in shapes if math.prod(shape) == count]
+        if fitting:
+            return min(fitting, key=sum)
         raise UserError(f"No {self.name} slice has {count} chips. Try {2 ** count.bit_length()} in each.")
 
 
@@ -101,10 +105,12 @@ def chips() -> dict[str, Chip]:
 
 
 def parse_topology(text: str) -> Topology:
-    if not (parts := re.fullmatch(r"(\w+):([0-9]{1,9})", text.strip().lower())):
+    match = re.fullmatch(r"(?P<name>\w+):(?P<devices>[0-9]{1,9})", text.strip().lower())
+    if not match:
         raise UserError(f"--topology {text:.80} is not KIND:N. Give a kind and a number of devices, as in h100:256.")
-    topology = Topology(parts[1], int(parts[2]))
-    if topology.name not in (names := ["cpu", *chips()]):
+    topology = Topology(match["name"], int(match["devices"]))
+    names = ["cpu", *chips()]
+    if topology.name not in names:
         raise UserError(f"--topology {text:.80} names no known device. {suggest(topology.name, names)}")
     if not 1 <= topology.devices <= MAX_DEVICES:
         raise UserError(f"--topology {topology} must have 1 to {MAX_DEVICES} devices.")

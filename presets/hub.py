@@ -3,17 +3,22 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from llmtrain.presets.errors import StoreUnavailable, UserError
 from llmtrain.presets.paths import local_path
 
+if TYPE_CHECKING:
+    from etils import epath
+
+AnyPath: TypeAlias = "Path | epath.Path"  # on a local disk or in a bucket
+
 DEFAULT_REVISION = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}")
-USUAL_FILES = ("config.json", "tokenizer.json")  # the hub's answer for either names the commit
+USUAL_FILES = ("config.json", "tokenizer.json")  # downloading either one reveals the commit
 
-# What the hub has said, so that a job asks once: for NAME@REVISION its commit, and for NAME@COMMIT/FILE that there is
-# no such file, as None. Host 0 passes it on to the other hosts.
+# The hub's answers, kept so that a job asks only once. Host 0 passes them on to the other hosts.
+# "NAME@REVISION" maps to its commit, and "NAME@COMMIT/FILE" maps to None if there is no such file.
 answers: dict[str, str | None] = {}
 
 
@@ -22,7 +27,7 @@ class HubError(UserError):
 
 
 class HubUnavailable(HubError, StoreUnavailable):
-    """It is overloaded, or has stopped answering."""
+    """The hub is overloaded, or has stopped answering."""
 
 
 class HubName(NamedTuple):
@@ -43,22 +48,22 @@ class HubName(NamedTuple):
         return "@".join(filter(None, [self.repository, revision, self.commit]))
 
     def pinned(self) -> "HubName":
-        """With its commit. If the hub cannot be reached, that is the one which the revision had when last seen."""
+        """This name with its commit. If the hub cannot be reached, the revision's last known commit is used."""
         if not self.commit and str(self) not in answers:
             answers[str(self)] = _find_commit(self)
         return self._replace(commit=self.commit or answers[str(self)])
 
 
 class ModelFiles:
-    def __init__(self, name: str, folder: Any = None) -> None:
+    def __init__(self, name: str, folder: "AnyPath | None" = None) -> None:
         """`name` is a folder or a model on the hub, unless a `folder` on any file system is given."""
         if folder is None and (local := local_path(name)).exists():
             folder = local if local.is_dir() else local.parent
         self.folder, self._on_hub = folder, HubName.parse(name)
         self.name = self._on_hub.repository if folder is None else name
 
-    def path(self, filename: str) -> Any:
-        """None if the model has no such file. One on the hub is downloaded to the hub client's cache."""
+    def path(self, filename: str) -> "AnyPath | None":
+        """The file's path, or None if the model has no such file. A hub file is downloaded to the hub's cache."""
         if Path(filename).name != filename:  # an index of shards may not point out of the model's folder
             return None
         if self.folder is not None:
@@ -79,7 +84,7 @@ class ModelFiles:
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
+        """The file's JSON object, which is empty if the model has no such file."""
         path = self.path(filename)
         try:
             return dict(json.loads(path.read_bytes())) if path else {}
@@ -92,9 +97,10 @@ def is_on_hub(name: str) -> bool:
 
 
 def model_location(name: str, known: str | None = None) -> str:
-    """What to record: a folder's absolute path, or a hub model's name with its commit.
+    """The location to record for a model: a folder's absolute path, or a hub model's name with its commit.
 
-    Words that led to `known` give it again, even if that folder is gone, the branch has moved or the hub is down.
+    `known` is the location that was recorded earlier. The `name` that led to it gives it again, even if the folder is
+    gone, the branch has moved or the hub is down.
     """
     path = local_path(name).absolute()
     if path.exists() or str(path) == known:
@@ -103,10 +109,11 @@ def model_location(name: str, known: str | None = None) -> str:
     if known and given in (before, before._replace(commit=None)):
         return known
     model = given.pinned()
-    return known if known and model._replace(revision=before.revision) == before else str(model)
+    is_same_commit = (model.repository, model.commit) == (before.repository, before.commit)
+    return known if known and is_same_commit else str(model)
 
 
-def json_bytes(content: Any) -> bytes:
+def json_bytes(content: object) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
@@ -121,7 +128,8 @@ def _find_commit(model: HubName) -> str:
     from huggingface_hub import constants
 
     last_seen = Path(constants.HF_HUB_CACHE, f"models--{model.repository.replace('/', '--')}", "refs", model.revision)
-    if not last_seen.is_file() or not COMMIT.fullmatch(commit := last_seen.read_text(errors="replace")):
+    commit = last_seen.read_text(errors="replace") if last_seen.is_file() else ""
+    if not COMMIT.fullmatch(commit):
         raise failure
     return commit
 
@@ -148,7 +156,7 @@ def _refusal(model: HubName, filename: str, error: Exception) -> HubError:
     from huggingface_hub import errors
 
     status, cause = _status(error), error.__cause__ or error
-    # Without an answer, only a known commit says that the name is not a mistyped path.
+    # If the hub gave no answer, the name may be a mistyped path, unless its commit is already known.
     was_cut_off = model.commit and not status and isinstance(cause, errors.HTTPError)
     if was_cut_off or status == 429 or status >= 500:
         return HubUnavailable(
@@ -162,6 +170,8 @@ def _refusal(model: HubName, filename: str, error: Exception) -> HubError:
 
 
 def _status(error: Exception) -> int:
-    """Of the hub's answer, or 0 without one. The client wraps those that it does not know, as from a mirror."""
-    answered = [response for each in (error, error.__cause__) if (response := getattr(each, "response", None))]
-    return answered[0].status_code if answered else 0
+    """The HTTP status of the hub's answer, or 0 if it gave none. The client wraps the errors that it does not know."""
+    for each in (error, error.__cause__):
+        if response := getattr(each, "response", None):
+            return response.status_code
+    return 0

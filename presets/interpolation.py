@@ -27,7 +27,7 @@ def interpolate(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def escaped(settings: dict[str, Any]) -> dict[str, Any]:
-    """For values that are already resolved, in which a ${ is only text."""
+    """Escapes each ${ in settings that are already resolved, so that it stays plain text."""
     return _map_interpolations(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), settings)
 
 
@@ -41,6 +41,7 @@ class Expander:
         self.characters = self.items = 0
 
     def defer(self, text: str) -> str:
+        """Stores `text`, and returns an interpolation that has OmegaConf call `expand` for it."""
         self.texts.append(text)
         return f"${{{RESOLVER}:{len(self.texts) - 1}}}"
 

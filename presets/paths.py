@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 
 
 def ensure_cache_home() -> None:
-    """A container's user may have no home. The hub's client and child processes follow the variable too."""
+    """Sets XDG_CACHE_HOME for a user with no home, as in a container. The hub's client and subprocesses use it too."""
     if not os.environ.get("XDG_CACHE_HOME") and not _has_home():
         os.environ["XDG_CACHE_HOME"] = str(_private_temporary_folder())
 
@@ -34,7 +34,7 @@ def _has_home() -> bool:
 
 
 def _private_temporary_folder() -> Path:
-    """The same one for each launch, unless others could write to it: cached programs get executed."""
+    """The same folder at each launch, unless other users could write to it: cached programs get executed."""
     folder = Path(tempfile.gettempdir()) / f"llmtrain-cache-{os.getuid()}"
     with suppress(FileExistsError):
         folder.mkdir(mode=0o700)

@@ -27,17 +27,19 @@ def shipped_presets(kind: str = "*") -> dict[str, Path]:
 
 
 def load_preset(name: str, kind: str = "*") -> Settings:
-    return _load(name, kind)[0]
+    settings, _ = _load(name, kind)
+    return settings
 
 
 def load_rule_file(name: str) -> Settings:
-    """The mesh and rules alone. A shipped preset's sizes and default model come only with --preset."""
+    """Loads only the mesh axes and the rules. A shipped preset's sizes and default model come only with --preset."""
     settings, text = _load(name, "meshes")
-    strangers = [key for key in settings if key not in RULE_FILE_KEYS]
-    if strangers and name not in shipped_presets("meshes"):
+    unknown_keys = [key for key in settings if key not in RULE_FILE_KEYS]
+    if unknown_keys and name not in shipped_presets("meshes"):
+        unknown = unknown_keys[0]
         raise UserError(
-            f"{name}, line {_line_of(text, strangers[:1])}: {strangers[0]} is not a key of a rule file. "
-            f"{suggest(str(strangers[0]), RULE_FILE_KEYS)} A file with other settings goes after --preset."
+            f"{name}, line {_line_of(text, [unknown])}: {unknown} is not a key of a rule file. "
+            f"{suggest(str(unknown), RULE_FILE_KEYS)} A file with other settings goes after --preset."
         )
     return {key: value for key, value in settings.items() if key in RULE_FILE_KEYS}
 
@@ -71,6 +73,7 @@ def _check_aliases(text: str, origin: str) -> None:
 
 
 def _load(name: str, kind: str) -> tuple[Settings, str]:
+    """Returns a preset's settings and its text."""
     shipped = shipped_presets(kind)
     path = shipped.get(name) or local_path(name)
     if not path.is_file():
@@ -83,7 +86,7 @@ def _load(name: str, kind: str) -> tuple[Settings, str]:
         raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     if not (settings := parse_yaml(text, name)):
         raise UserError(f"{name} is empty. Write some settings in it, or leave it out.")
-    try:  # now, while the lines are known
+    try:  # the rules are checked here, where an error can name its line
         validate({key: settings[key] for key in RULE_FILE_KEYS if key in settings})
     except SettingError as error:
         raise UserError(f"{name}, line {_line_of(text, error.location)}: {error}") from None
@@ -96,7 +99,8 @@ def _line_of(text: str, location: Sequence[str | int]) -> int:
     found = node
     for step in location:
         if isinstance(node, yaml.MappingNode):
-            found, node = next((pair for pair in node.value if pair[0].value == str(step)), (found, None))
+            matches = ((key, value) for key, value in node.value if key.value == str(step))
+            found, node = next(matches, (found, None))
         elif isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
             found = node = node.value[step]
     return found.start_mark.line + 1

@@ -1,4 +1,4 @@
-"""Tells a fault that may pass, such as a timeout, from one that would happen again, and retries the first kind.
+"""Tells a transient fault, such as a timeout, from a permanent one, and retries the transient kind.
 
 A store that has gone silent is given up on after two requests, and one that answers with errors after four.
 """
@@ -19,11 +19,11 @@ PAUSES = (0.5, 2.0, 5.0)  # in seconds, before each further attempt
 RETRY_SECONDS = 10.0  # no attempt starts later than this after the first has failed
 REQUEST_SECONDS = 8.0  # how long a store may stay silent
 
-PASSING_ERRNOS = {errno.ETIMEDOUT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN}
-PASSING_ERRNOS |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ECONNRESET}
-PASSING_HTTP_CODES = {408, 429, 500, 502, 503, 504}
+TRANSIENT_ERRNOS = {errno.ETIMEDOUT, errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN}
+TRANSIENT_ERRNOS |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ECONNRESET}
+TRANSIENT_HTTP_CODES = {408, 429, 500, 502, 503, 504}
 # By package and name, as these libraries are optional or slow to import.
-PASSING_CLASSES = {
+TRANSIENT_CLASSES = {
     "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
     "gcsfs": {"ChecksumError"},
     "google": {"TransportError"},
@@ -35,13 +35,17 @@ TENSORSTORE_ERRNO = re.compile(r"(?:os_error_code='|OS error )(\d+)")
 
 
 def may_pass(error: BaseException) -> bool:
-    """Libraries wrap one error in another, and fsspec calls a web server's every failure a missing file."""
+    """Whether the error is transient, so that trying again may work.
+
+    It checks every cause, because libraries wrap one error in another, and fsspec reports any failure of a web server
+    as a missing file.
+    """
     chain = causes(error)
-    return any(map(_is_passing, chain)) and not any(map(_is_wrong_address, chain))
+    return any(map(_is_transient, chain)) and not any(map(_is_wrong_address, chain))
 
 
 def pauses() -> Iterator[float]:
-    """Its time counts from the first that is asked for."""
+    """Yields the pause before each retry. RETRY_SECONDS starts to count when the first pause is taken."""
     deadline = time.monotonic() + RETRY_SECONDS
     for pause in PAUSES:
         if time.monotonic() + pause < deadline:
@@ -49,20 +53,26 @@ def pauses() -> Iterator[float]:
 
 
 def retried(work: Callable[[], Result]) -> Result:
-    """The last attempt's error is raised as it is. StoreUnavailable has had its retries, so they do not multiply."""
-    left = pauses()
+    """Calls `work`, retries transient errors, and raises the last error unchanged.
+
+    StoreUnavailable is never retried, so that nested calls do not multiply the attempts.
+    """
+    pauses_left = pauses()
     while True:
         try:
             return work()
         except Exception as error:
             is_final = any(isinstance(cause, StoreUnavailable) for cause in causes(error))
-            if is_final or not may_pass(error) or (pause := next(left, None)) is None:
+            if is_final or not may_pass(error):
+                raise
+            pause = next(pauses_left, None)
+            if pause is None:
                 raise
         time.sleep(pause)
 
 
 def retried_at(path: object, work: Callable[[], Result]) -> Result:
-    """For work on one file or folder, which its errors then name."""
+    """Like `retried`, but errors name `path`, and a transient error that persists becomes StoreUnavailable."""
     try:
         with naming(path):
             return retried(work)
@@ -78,19 +88,21 @@ def unavailable(path: object, error: BaseException) -> StoreUnavailable:
     )
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, TimeoutError | ConnectionError | StoreUnavailable):
         return True
-    if any(kind.__name__ in PASSING_CLASSES.get(kind.__module__.partition(".")[0], ()) for kind in type(error).mro()):
-        return True
+    for error_class in type(error).mro():
+        package, _, _ = error_class.__module__.partition(".")
+        if error_class.__name__ in TRANSIENT_CLASSES.get(package, ()):
+            return True
     if isinstance(error, OSError) and error.errno is not None:
-        return error.errno in PASSING_ERRNOS
+        return error.errno in TRANSIENT_ERRNOS
     if isinstance(error, ValueError):
         number = TENSORSTORE_ERRNO.search(str(error))
-        return int(number[1]) in PASSING_ERRNOS if number else bool(TENSORSTORE_STATUS.match(str(error)))
+        return int(number[1]) in TRANSIENT_ERRNOS if number else bool(TENSORSTORE_STATUS.match(str(error)))
     response = getattr(error, "response", None)
     code = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
-    return str(code).isdecimal() and int(str(code)) in PASSING_HTTP_CODES
+    return str(code).isdecimal() and int(str(code)) in TRANSIENT_HTTP_CODES
 
 
 def _is_wrong_address(error: BaseException) -> bool:

@@ -9,10 +9,10 @@ MeshAxes = tuple[str, ...]
 class Rule(NamedTuple):
     name: str
     axes: MeshAxes
-    written: int  # the place, in logical_axis_rules, of the rule that this one is or inherits from
+    written: int  # the index in logical_axis_rules of this rule, or of the one that it inherits from
 
 
-# Nearest first. A name with no rule of its own takes all the rules of the first relative that has some.
+# A logical name with no rule of its own inherits all the rules of the first of its relatives that has any.
 RELATIVES = {
     "embed_attn": ("embed",),
     "embed_vocab": ("embed",),
@@ -35,6 +35,7 @@ RELATIVES = {
 LOGICAL_AXES = {*RELATIVES, "layers", "exp", "embed", "heads", "mlp", "vocab", "norm", "q_lora", "kv_lora"}
 LOGICAL_AXES |= {"activation_batch", "activation_length", "activation_embed"}
 KNOWN_NAMES = LOGICAL_AXES.union(*RELATIVES.values())
+# The logical names of batch dimensions.
 BATCHES = (
     "activation_batch",
     "activation_embed_and_logits_batch",
@@ -44,20 +45,21 @@ BATCHES = (
 
 
 def with_inherited(written: Sequence[tuple[str, MeshAxes]]) -> tuple[Rule, ...]:
-    """The rules as written, each followed by those that inherit from it."""
-    first = dict(reversed(written))
+    """The rules as written, each followed by the rules that other names inherit from it."""
+    first_rules = dict(reversed(written))  # reversed, so that a name's first rule wins
     heirs: dict[str, list[str]] = {}
     for name, relatives in RELATIVES.items():
-        if name not in first and (relative := next((other for other in relatives if other in first), None)):
-            heirs.setdefault(relative, []).append(name)
+        relatives_with_rules = [relative for relative in relatives if relative in first_rules]
+        if name not in first_rules and relatives_with_rules:
+            heirs.setdefault(relatives_with_rules[0], []).append(name)
 
     def axes_in_use(heir: str, relative: str) -> MeshAxes:
-        """What the heir's tensors have spoken for. Inheriting these too would leave a dimension replicated."""
+        """The axes that other dimensions of the heir's tensors use. A rule with one of them would never apply."""
         if "_no_exp" in heir or heir == "mlp_moe":
-            return first.get("exp", ())
+            return first_rules.get("exp", ())
         if heir.startswith("activation") and not relative.startswith("activation"):
-            tokens = ("activation_batch", "activation_length", "activation_embed_and_logits_batch")
-            return tuple(axis for name in tokens for axis in first.get(name, ()))
+            token_dimensions = ("activation_batch", "activation_length", "activation_embed_and_logits_batch")
+            return tuple(axis for name in token_dimensions for axis in first_rules.get(name, ()))
         return ()
 
     rules = []

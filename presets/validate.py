@@ -49,7 +49,7 @@ def _explain(fault: ErrorDetails) -> str:
         return f"Unknown key {key}. {_suggest_key(key, list(types))}"
     if fault["type"] == "literal_error":
         choices = get_args(types[key])
-        choices = get_args(choices[0]) or choices  # one that may be null is a union
+        choices = get_args(choices[0]) or choices  # an optional setting's type is Literal[...] | None
         return f"{key} cannot be {value!r}. {suggest(str(value), choices)}"
     if fault["type"] in ("model_type", "dict_type"):
         example = next((name for name in types if name.startswith(f"{key}.")), f"{key}.<axis>")
@@ -59,14 +59,15 @@ def _explain(fault: ErrorDetails) -> str:
         return f"In {key}, {reason}." if key else f"{reason}."
     if fault["type"] == "string_pattern_mismatch":
         return f"{value!r:.80} is not an axis name. Use letters, digits, _ and -, with commas between axes."
-    if (section := key.partition(".")[0]) in FORMS and fault["type"] != "value_error":
+    section, _, _ = key.partition(".")
+    if section in FORMS and fault["type"] != "value_error":
         return f"{section} cannot hold {value!r:.80}. Write it as {FORMS[section]}."
     return f"{key.removesuffix('.constrained-str')} cannot be {value!r:.80}: it {reason.removeprefix('String ')}."
 
 
 def _suggest_key(key: str, keys: list[str]) -> str:
     section, _, name = key.lower().rpartition(".")
-    same_name = [known for known in keys if known.rpartition(".")[2] == name]
+    same_name = [known for known in keys if known.split(".")[-1] == name]
     deep_enough = [known for known in keys if known.count(".") >= key.count(".")]
     near = difflib.get_close_matches(key.lower(), same_name or deep_enough, n=1, cutoff=0 if same_name else 0.85)
     if near:

@@ -1,10 +1,10 @@
 """Arrow's stream and file formats, and the rows of a record batch from any source."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from llmtrain.data.files import RangeStream
@@ -44,12 +44,12 @@ class ArrowReader(Reader):
         return self._schema.names if self.file.size else []
 
     @functools.cached_property
-    def _schema(self) -> Any:
+    def _schema(self) -> pa.Schema:
         with self._reading(lambda: "as Arrow,", *DAMAGE), self._open(stop=0) as (schema, _):
             return pa.schema(list(zip(schema.names, schema.types, strict=True)))
 
     @contextmanager
-    def _open(self, stop: int) -> Iterator[tuple[Any, Iterator[Any]]]:
+    def _open(self, stop: int) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
         with RangeStream(self.file, 0, stop) as stream:
             magic = stream.read(6)
             stream.seek(0)
@@ -63,8 +63,8 @@ class ArrowReader(Reader):
                 yield batches.schema, batches
 
 
-def wanted_columns(name: str, schema: Any, options: ReadOptions) -> list[str]:
-    """The data's column, once it is checked, and the masks that go with it."""
+def wanted_columns(name: str, schema: pa.Schema, options: ReadOptions) -> list[str]:
+    """Checks the type of data.column, and returns its name followed by those of the mask columns to read."""
     column = options.column
     if schema.names.count(column) > 1:
         raise UserError(f"{name} has several columns named {column!r}. Write it again with one.")
@@ -84,30 +84,31 @@ def batch_rows(rows: int, size: int) -> int:
     return min(max(BATCH_BYTES * rows // max(size, 1), 1), BATCH_ROWS)
 
 
-def rows_of_batch(batch: Any, options: ReadOptions) -> Iterator[Row]:
+def rows_of_batch(batch: pa.RecordBatch, options: ReadOptions) -> Iterator[Row]:
     names = batch.schema.names
     for values in zip(*map(_values, batch.columns), strict=True):
         yield record_row(dict(zip(names, values, strict=True)), options)
 
 
-def _holds_text(kind: Any) -> bool:
+def _holds_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return _holds_text(kind.value_type)
     return kind in TEXT_TYPES or pa.types.is_fixed_size_binary(kind) or pa.types.is_null(kind)
 
 
-def _values(column: Any) -> list[Any]:
+def _values(column: pa.Array) -> Sequence[object]:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if isinstance(column.type, LIST_TYPES):
         return [_numbers(row.values) for row in column]
     try:
         return column.to_pylist()
-    except UnicodeDecodeError:  # as bytes, only the row at fault is lost
+    except UnicodeDecodeError:  # as bytes, each row is decoded by itself, so only the bad row is lost
         return column.cast(pa.large_binary()).to_pylist()
 
 
-def _numbers(values: Any) -> Any:
+def _numbers(values: pa.Array | None) -> np.ndarray | list[object] | None:
+    """One row's list. Anything but clean integers becomes a Python list, which `record_row` then checks."""
     if values is None:
         return None
     return values.to_numpy() if pa.types.is_integer(values.type) and not values.null_count else values.to_pylist()

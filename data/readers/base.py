@@ -1,4 +1,4 @@
-"""What every reader offers."""
+"""The interface that the reader of every file format implements, and helpers for dividing a file into extents."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,29 +14,32 @@ COMPRESSION_RATIO = 4  # a guess for text
 
 
 class BadRow(ValueError):
-    """Its message completes "<file>, row <n> ...". A reader yields it as a row's value, and goes on."""
+    """A row that cannot be used. A reader yields it as the row's value and goes on.
+
+    Its message must complete the sentence "<file>, row <n> ...", as in "is not a JSON object".
+    """
 
 
-Value = str | np.ndarray | BadRow | None  # text, token ids, a fault, or a null
+Value = str | np.ndarray | BadRow | None  # text, token ids as [ids], a fault, or a null
 
 
 class Row(NamedTuple):
     """A document. A file that is one long document comes as several fragments, each a Row."""
 
     value: Value
-    scored: np.ndarray | None = None  # for each id, whether predicting it counts in the loss; None if all do
-    overlap: int = 0  # the characters, or the one id, that a later fragment repeats from the one before
+    scored: np.ndarray | None = None  # [ids], whether predicting each id counts in the loss; None if all do
+    overlap: int = 0  # how many characters or ids repeat the end of the previous fragment; 0 if there is none
     ends: bool = True  # False if another fragment follows
 
 
 class Extent(NamedTuple):
-    """A run of a file's rows that can be read without the others. It is plain numbers, so hosts can exchange it."""
+    """A range of a file that can be read by itself. It holds only numbers, so that hosts can exchange it."""
 
     start: int  # in the reader's own unit, such as bytes or row groups
     stop: int
     size: int  # roughly its bytes, decompressed
-    rows: int | None = None  # where the file states them
-    tokens: int | None = None  # likewise: its ids, less one for each row that has any
+    rows: int | None = None  # if the file's metadata states it
+    tokens: int | None = None  # if the metadata states it: the number of ids, less one for each row that has any
 
 
 class ReadOptions(NamedTuple):
@@ -50,26 +53,34 @@ class ReadOptions(NamedTuple):
 
 
 class Reader(ABC):
-    """Making one touches no file, because every host makes one for every file. Threads may share it."""
+    """Reads the rows of one file. A format implements `extents`, `rows` and `place`.
 
-    format: str
+    The constructor must not touch the file, because every host makes a reader for every file. Several threads may use
+    one reader at once.
+    """
+
+    format: str  # the format's name, as shown to the user
 
     def __init__(self, file: DataFile, options: ReadOptions, cache_dir: str | None = None) -> None:
         self.file, self.name, self.options, self.cache_dir = file, file.name, options, cache_dir
 
     @abstractmethod
     def extents(self, size: int) -> list[Extent]:
-        """The whole file in order, in extents of about `size` bytes where the format can seek. Reads only metadata."""
+        """Divides the whole file, in order, into extents of about `size` bytes. Reads only metadata.
+
+        A format that cannot seek returns `whole_file(self.file)`.
+        """
 
     @abstractmethod
     def rows(self, extent: Extent) -> Iterator[Row]:
-        """In one pass and bounded memory. Damage that no row can be read past raises a UserError."""
+        """Yields the extent's rows, in one pass and bounded memory. Raises UserError for damage that stops reading."""
 
     @abstractmethod
     def place(self, extent: Extent, index: int) -> str:
         """Where the `index`th Row of `extent` is in the file, such as "row 7". It may be slow: only errors need it."""
 
     def columns(self) -> list[str]:
+        """The names of the file's columns, if the format has any."""
         return []
 
     def companions(self) -> list[DataFile]:
@@ -77,7 +88,7 @@ class Reader(ABC):
         return []
 
     def checksum(self) -> int:
-        """From a few reads, for a file that is too large to read before training."""
+        """A checksum from a few reads, for a file that is too large to read before training."""
         return self.file.sampled_checksum()
 
     def fault(self, place: str, error: Exception) -> UserError:
@@ -87,7 +98,10 @@ class Reader(ABC):
 
     @contextmanager
     def _reading(self, place: Callable[[], str], *damage: type[Exception]) -> Iterator[None]:
-        """Tells damage as such, and lets a failure of the store through."""
+        """Reports a BadRow, an OSError or one of the `damage` errors as a fault of the file at `place()`.
+
+        A ReadFailure passes through, because it is the store's fault and not the file's.
+        """
         faults: tuple[type[Exception], ...] = (BadRow, OSError, *damage)
         try:
             yield
@@ -98,6 +112,7 @@ class Reader(ABC):
 
 
 def ranges(count: int, step: int) -> Iterator[tuple[int, int]]:
+    """Divides range(count) into (start, stop) pairs of `step` items each."""
     step = max(step, 1)
     return ((start, min(start + step, count)) for start in range(0, count, step))
 
@@ -111,13 +126,14 @@ def whole_file(file: DataFile) -> list[Extent]:
 
 
 def byte_extents(file: DataFile, size: int) -> list[Extent]:
+    """Extents of `size` bytes, or a single one if the file is compressed and so cannot seek."""
     if file.codec:
         return whole_file(file)
     return [Extent(start, stop, stop - start) for start, stop in ranges(file.size, size)]
 
 
 def runs(sizes: Sequence[int] | np.ndarray, size: int) -> Iterator[tuple[int, int]]:
-    """Cuts items of the given sizes into runs, each of which ends as soon as it reaches `size`."""
+    """Divides items of these `sizes` [items] into (start, stop) runs, each ending as soon as it reaches `size`."""
     before = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
     start = 0
     while start < len(sizes):

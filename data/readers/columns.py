@@ -1,8 +1,7 @@
-"""The Row that a record's columns make, in any format."""
+"""Turns a record, which maps column names to values, into a Row. Every format with columns uses this."""
 
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ MASK_COLUMNS = ("attention_mask", "labels")
 NOT_SCORED = -100  # the label that transformers leaves out of the loss
 
 
-def record_row(record: Mapping[str, Any], options: ReadOptions) -> Row:
+def record_row(record: Mapping[str, object], options: ReadOptions) -> Row:
     """Text may be bytes, and ids and masks may be lists or arrays."""
     column = options.column
     if column not in record:
@@ -46,7 +45,7 @@ def _text(value: bytes, column: str) -> str:
         raise BadRow(f"holds bytes that are not UTF-8 in column {column!r}. Set data.column to text.") from None
 
 
-def _ids(value: Any, column: str) -> np.ndarray:
+def _ids(value: object, column: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
         if value.dtype.kind not in "iu":
             raise wrong_kind(column, "floats")
@@ -64,13 +63,17 @@ def _ids(value: Any, column: str) -> np.ndarray:
         raise BadRow("holds a list with something that is not a token id. Mend the row.") from None
 
 
-def _masked(ids: np.ndarray, record: Mapping[str, Any], column: str) -> Row:
-    attended, labels = (None if name == column else _mask(record.get(name), name, len(ids)) for name in MASK_COLUMNS)
+def _masked(ids: np.ndarray, record: Mapping[str, object], column: str) -> Row:
+    """Drops the `ids` [n] that attention_mask hides, and marks those that the labels score."""
+    attended = None if column == "attention_mask" else _mask(record.get("attention_mask"), "attention_mask", len(ids))
+    labels = None if column == "labels" else _mask(record.get("labels"), "labels", len(ids))
     if attended is not None:
         kept = attended == 1
         if not (kept | (attended == 0)).all():
             raise _bad_mask("values other than 0 and 1 in attention_mask")
-        ids, labels = ids[kept], None if labels is None else labels[kept]
+        ids = ids[kept]
+        if labels is not None:
+            labels = labels[kept]
     if labels is None:
         return Row(ids)
     scored = labels != NOT_SCORED
@@ -80,8 +83,8 @@ def _masked(ids: np.ndarray, record: Mapping[str, Any], column: str) -> Row:
     return Row(ids, None if scored.all() else scored)
 
 
-def _mask(values: Any, name: str, length: int) -> np.ndarray | None:
-    if not isinstance(values, list | np.ndarray):  # absent, or one class for the whole row
+def _mask(values: object, name: str, length: int) -> np.ndarray | None:
+    if not isinstance(values, list | np.ndarray):  # the column is absent, or it labels the whole row with a class
         return None
     if len(values) != length:
         raise _bad_mask(f"{length} ids but {len(values)} values in {name}")

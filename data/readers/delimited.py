@@ -14,9 +14,12 @@ from llmtrain.presets.errors import UserError
 
 LONGEST_FIELD = 1 << 28  # characters, which also bounds what an unclosed quote can swallow
 SAMPLE_CHARACTERS = 1 << 20
-QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
-QUOTED_TSV = re.compile(rf'(?:(?:{QUOTED}|[^"\t\n]*+)(?:[\t\n]|\Z))*+')
-OPEN_QUOTE = re.compile(QUOTED[:-1])
+UNCLOSED_FIELD = r'"[^"]*+(?:""[^"]*+)*+'  # an opening quote, then text in which each quote is doubled
+QUOTED_FIELD = UNCLOSED_FIELD + '"'
+# Any number of TSV fields, each of which is either properly quoted or free of quotes.
+QUOTED_TSV = re.compile(rf'(?:(?:{QUOTED_FIELD}|[^"\t\n]*+)(?:[\t\n]|\Z))*+')
+OPEN_QUOTE = re.compile(UNCLOSED_FIELD)
+# A quoted TSV field that holds a doubled quote, which only a writer that quotes would produce.
 ESCAPED_QUOTE_IN_TSV = re.compile(r'(?:^|\t)"[^"\t\n]*+(?:""[^"\t\n]*+)++"(?=\t|$)', re.MULTILINE)
 
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
@@ -40,7 +43,8 @@ class CsvReader(Reader):
         return (row for _, row in self._numbered_rows())
 
     def place(self, extent: Extent, index: int) -> str:
-        return f"line {next(islice(self._numbered_rows(), index, None))[0]}"
+        line_number, _ = next(islice(self._numbered_rows(), index, None))
+        return f"line {line_number}"
 
     def columns(self) -> list[str]:
         with self._open(stop=0) as lines:
@@ -73,7 +77,7 @@ class CsvReader(Reader):
             raise UserError(f"{self.name} {error}") from None
 
     def _numbered_rows(self, stop: int | None = None) -> Iterator[tuple[int, Row]]:
-        """Each row after the number of its first line."""
+        """Yields (the number of the row's first line, the row)."""
         with self._open(stop) as lines:
             head = list(islice(lines, HEAD_LINES))
             if header := self._header(head):
@@ -113,15 +117,18 @@ def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[list[str], 
 
 
 def _sample(lines: Iterator[str]) -> tuple[list[str], bool]:
+    """Takes about SAMPLE_CHARACTERS of lines, and says whether those were all that were left."""
     sample, size = [], 0
     for line in lines:
         sample.append(line)
-        if (size := size + len(line)) > SAMPLE_CHARACTERS:
+        size += len(line)
+        if size > SAMPLE_CHARACTERS:
             return sample, False
     return sample, True
 
 
 def _is_quoted_tsv(sample: list[str], is_whole: bool, width: int) -> bool:
+    """Whether the quotes in these lines enclose fields, as in CSV, or are plain text. Rows have `width` fields."""
     text = "".join(sample)
     if ESCAPED_QUOTE_IN_TSV.search(text):
         return True
@@ -131,15 +138,18 @@ def _is_quoted_tsv(sample: list[str], is_whole: bool, width: int) -> bool:
         return False
     # The quotes pair up. But if a pair spans lines that are each a full row, they are two bare quotes.
     spans_lines = any(line.count('"') % 2 for line in sample)
-    return not (spans_lines and width > 1 and all(line.count("\t") == width - 1 for line in sample if line.strip()))
+    lines_are_full_rows = width > 1 and all(line.count("\t") == width - 1 for line in sample if line.strip())
+    return not (spans_lines and lines_are_full_rows)
 
 
 def _value(fields: list[str], line_count: int, header: Header) -> str | BadRow:
-    width, spelled = len(header.names), "tab" if header.delimiter == "\t" else repr(header.delimiter)
+    width = len(header.names)
     if len(fields) != width or any(fields[header.named_width :]):
-        found, wanted = (len(fields), width) if len(fields) != width else (len(fields), header.named_width)
+        found = "1 field" if len(fields) == 1 else f"{len(fields)} fields"
+        wanted = width if len(fields) != width else header.named_width
+        spelled = "tab" if header.delimiter == "\t" else repr(header.delimiter)
         return BadRow(
-            f"has {found} field{'s' * (found != 1)}, but the header has {wanted}. Give it as many, with double quotes "
+            f"has {found}, but the header has {wanted}. Give it as many, with double quotes "
             f"around text that holds a {spelled} or a line break, or set data.delimiter to the file's separator."
         )
     if line_count > 1 and _swallows_rows(fields, header):
@@ -151,7 +161,10 @@ def _value(fields: list[str], line_count: int, header: Header) -> str | BadRow:
 
 
 def _swallows_rows(fields: list[str], header: Header) -> bool:
-    """Whether each line of a record would be a full row by itself, with a number in the same column."""
+    """Whether a stray quote has joined several rows into one record.
+
+    The sign of that is that each line would be a full row by itself, with a number in the same column.
+    """
     lines = [line for line in header.delimiter.join(fields).split("\n") if line]
     if len(fields) == 1 or len(lines) == 1 or any(line.count(header.delimiter) != len(fields) - 1 for line in lines):
         return False

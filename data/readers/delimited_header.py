@@ -9,6 +9,7 @@ from llmtrain.data.readers.columns import no_such_column
 from llmtrain.data.readers.text import NOT_UTF8, has_surrogate
 
 HEAD_LINES = 50
+IDENTIFIER = re.compile(r"[^\W\d]\w*")
 NOTE = re.compile(r'#|"?sep=', re.IGNORECASE)  # a comment, or Excel's line that names the separator
 
 
@@ -16,20 +17,20 @@ class Header(NamedTuple):
     line: int  # counted from 1
     delimiter: str
     names: list[str]
-    column: int
+    column: int  # the index of data.column in `names`
     named_width: int  # without the unnamed columns that a spreadsheet may add at the end
-    quoted: bool
+    quoted: bool  # the header's line has a double quote
     spaced: bool  # a space follows each separator
 
     def is_repeated_by(self, fields: list[str]) -> bool:
-        """As it is in files that were joined end to end."""
+        """Whether a row repeats the header, as happens in files that were joined end to end."""
         if len(fields) == 1 or len(fields) != len(self.names):
             return False
         return all(field.strip('\ufeff" ') == name for field, name in zip(fields, self.names, strict=True))
 
 
 def find_header(head: list[str], delimiters: list[str], column: str) -> Header | None:
-    """The first of the lines that names `column`, or None if they are all blank."""
+    """Finds the first line of `head` that names `column`. Returns None if the file is blank."""
     for index, line in enumerate(head):
         fitting = [delimiter for delimiter in delimiters if column in _cells(line, delimiter)]
         if not fitting or (line.startswith("#") and len(_cells(line, fitting[0])) < 2):
@@ -46,7 +47,8 @@ def find_header(head: list[str], delimiters: list[str], column: str) -> Header |
         named_width = max(place for place, name in enumerate(names, 1) if name)
         spaced = delimiter != "\t" and 0 < line.count(delimiter) == line.count(f"{delimiter} ")
         return Header(index + 1, delimiter, names, names.index(column), named_width, '"' in line, spaced)
-    if not (names := likely_names(head, delimiters)) and len(head) < HEAD_LINES:
+    names = likely_names(head, delimiters)
+    if not names and len(head) < HEAD_LINES:
         return None
     if any(has_surrogate(name) or "\0" in name for name in names):
         raise BadRow(NOT_UTF8)
@@ -58,19 +60,28 @@ def find_header(head: list[str], delimiters: list[str], column: str) -> Header |
 
 
 def likely_names(head: list[str], delimiters: list[str]) -> list[str]:
-    """The cells of the first line, or of one soon after it if that looks more like a header."""
-    lines = [line for line in head if not NOTE.match(line)]
-    splits = (max((_filled(line, delimiter) for delimiter in delimiters), key=len) for line in lines)
-    rows = [cells for cells in splits if cells][:3]
-    plain = (cells for cells in rows if all(re.fullmatch(r"[^\W\d]\w*", cell) for cell in cells))
-    return next(plain, rows[0] if rows else [])
+    """The cells of the first of the top three rows that holds only identifiers, or else those of the top row."""
+    rows = []
+    for line in head:
+        if not NOTE.match(line):
+            cells = max((_nonempty_cells(line, delimiter) for delimiter in delimiters), key=len)
+            if cells:
+                rows.append(cells)
+    for cells in rows[:3]:
+        if all(IDENTIFIER.fullmatch(cell) for cell in cells):
+            return cells
+    return rows[0] if rows else []
 
 
 def _other_header(above: list[str], delimiter: str, names: list[str]) -> int | None:
-    """The first line of a table that runs down to the supposed header, which is then only a row with that word."""
+    """The line number of a likelier header `above` the supposed one, or None.
+
+    If a table of the same width runs down to the supposed header, then that line is only a row that happens to hold the
+    column's name.
+    """
     width, found = sum(map(bool, names)), None
     for number, line in enumerate(above, 1):
-        filled = len(_filled(line, delimiter))
+        filled = len(_nonempty_cells(line, delimiter))
         if not filled:
             found = None
         elif found is None and filled >= width and not NOTE.match(line):
@@ -88,5 +99,5 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _filled(line: str, delimiter: str) -> list[str]:
+def _nonempty_cells(line: str, delimiter: str) -> list[str]:
     return [cell for cell in _cells(line, delimiter) if cell]

@@ -22,44 +22,48 @@ IMPLAUSIBLE_ID = 1 << 21
 
 
 class Layout(NamedTuple):
-    offset: int
+    offset: int  # the bytes before the first id
     dtype: np.dtype
-    shape: tuple[int, ...]  # one stream of ids, or rows of them
+    shape: tuple[int, ...]  # (ids,) for one stream, or (rows, ids per row) for a matrix
 
 
 class FlatReader(Reader):
-    """An extent counts ids in a stream, and rows in a matrix."""
+    """An extent's start and stop count ids if the file is one stream, and rows if it is a matrix."""
 
     format = "npy"
-    missing_index = ""  # what else a file with no header may be
+    missing_index = ""  # advice for a file with no header, if the format usually has an index beside it
 
     def extents(self, size: int) -> list[Extent]:
         if not self.file.size:
             return []
-        _, dtype, shape = self._layout
-        if len(shape) == 1:
-            return [
-                Extent(start, stop, (stop - start) * dtype.itemsize, rows=int(start == 0), tokens=stop - max(start, 1))
-                for start, stop in ranges(shape[0], size // dtype.itemsize)
-            ]
-        rows, width = shape
-        row_bytes = max(width * dtype.itemsize, 1)
-        return [
-            Extent(start, stop, (stop - start) * row_bytes, stop - start, (stop - start) * max(width - 1, 0))
-            for start, stop in ranges(rows, size // row_bytes)
-        ]
+        itemsize, shape = self._layout.dtype.itemsize, self._layout.shape
+        extents = []
+        if len(shape) == 1:  # the stream is one document, which begins in the first extent
+            (id_count,) = shape
+            for start, stop in ranges(id_count, size // itemsize):
+                rows = 1 if start == 0 else 0
+                tokens = stop - max(start, 1)  # the document's first id is not predicted
+                extents.append(Extent(start, stop, (stop - start) * itemsize, rows, tokens))
+            return extents
+        row_count, width = shape
+        row_bytes, row_tokens = max(width * itemsize, 1), max(width - 1, 0)
+        for start, stop in ranges(row_count, size // row_bytes):
+            rows = stop - start
+            extents.append(Extent(start, stop, rows * row_bytes, rows, rows * row_tokens))
+        return extents
 
     def rows(self, extent: Extent) -> Iterator[Row]:
         offset, dtype, shape = self._layout
-        unit = math.prod(shape[1:]) * dtype.itemsize
-        overlap = int(len(shape) == 1 and extent.start > 0)
-        start, stop = offset + (extent.start - overlap) * unit, offset + extent.stop * unit
+        item_bytes = math.prod(shape[1:]) * dtype.itemsize
+        overlap = 1 if len(shape) == 1 and extent.start > 0 else 0  # a later fragment repeats one id
+        start, stop = offset + (extent.start - overlap) * item_bytes, offset + extent.stop * item_bytes
         with self._reading(lambda: "as token ids,"), self.file.open(start, stop=stop) as stream:
             if len(shape) == 1:
                 yield from read_document(stream, [(start, stop)], dtype, overlap, ends=extent.stop == shape[0])
                 return
             for row in range(extent.start, extent.stop):
-                yield from read_document(stream, [(offset + row * unit, offset + (row + 1) * unit)], dtype)
+                row_start = offset + row * item_bytes
+                yield from read_document(stream, [(row_start, row_start + item_bytes)], dtype)
 
     def place(self, extent: Extent, index: int) -> str:
         if len(self._layout.shape) == 1:
@@ -109,38 +113,43 @@ class FlatReader(Reader):
                 f"{self.name} has {size:,} bytes, which is no whole number of {stated} ids. "
                 f"Copy it again if it is cut short. Otherwise {advice}"
             )
-        if _is_half_of_an_id(head, size, stated) or _is_several_ids(head, stated):
+        if _looks_too_narrow(head, size, stated) or _looks_too_wide(head, stated):
             misread = " ".join(map(str, _as_ids(head, stated)[:8]))
             raise UserError(f"{self.name} does not hold {stated} ids, as which it starts {misread}. {advice}")
         return Layout(0, dtype, (size // dtype.itemsize,))
 
 
 def read_document(
-    stream: BinaryIO, spans: Iterable[tuple[int, int]], dtype: np.dtype, overlap: int = 0, ends: bool = True
+    stream: BinaryIO, byte_ranges: Iterable[tuple[int, int]], dtype: np.dtype, overlap: int = 0, ends: bool = True
 ) -> Iterator[Row]:
-    """The ids in some ranges of bytes. A later fragment starts with the last id of the one before."""
-    parts: list[bytes] = []
+    """Yields the document that these ranges of bytes hold, in fragments if it is long.
+
+    Each fragment after the first starts with the last id of the one before.
+    """
+    chunks: list[bytes] = []
     room = (FRAGMENT_IDS + overlap) * dtype.itemsize
-    for start, stop in spans:
+    for start, stop in byte_ranges:
         stream.seek(start)
         while start < stop:
             if not room:
-                yield Row(_joined(parts, dtype), overlap=overlap, ends=False)
-                parts, room, overlap = [parts[-1][-dtype.itemsize :]], FRAGMENT_IDS * dtype.itemsize, 1
+                yield Row(_joined(chunks, dtype), overlap=overlap, ends=False)
+                last_id = chunks[-1][-dtype.itemsize :]
+                chunks, overlap = [last_id], 1
+                room = FRAGMENT_IDS * dtype.itemsize
             wanted = min(stop - start, room)
-            parts.append(stream.read(wanted))
-            if len(parts[-1]) < wanted:
+            chunks.append(stream.read(wanted))
+            if len(chunks[-1]) < wanted:
                 raise OSError("the file ends early")
             start, room = start + wanted, room - wanted
-    yield Row(_joined(parts, dtype), overlap=overlap, ends=ends)
+    yield Row(_joined(chunks, dtype), overlap=overlap, ends=ends)
 
 
 def documents_before(rows: Iterator[Row], index: int) -> int:
     return sum(row.ends for row in islice(rows, index))
 
 
-def _joined(parts: list[bytes], dtype: np.dtype) -> np.ndarray:
-    ids = np.frombuffer(b"".join(parts), dtype)
+def _joined(chunks: list[bytes], dtype: np.dtype) -> np.ndarray:
+    ids = np.frombuffer(b"".join(chunks), dtype)
     return ids if dtype.isnative else ids.astype(dtype.newbyteorder("="))
 
 
@@ -149,8 +158,8 @@ def _as_ids(head: bytes, name: str) -> np.ndarray:
     return np.frombuffer(head, dtype, len(head) // dtype.itemsize)
 
 
-def _is_half_of_an_id(head: bytes, size: int, name: str) -> bool:
-    """Ids that are read in halves give every second number as zero, or nearly."""
+def _looks_too_narrow(head: bytes, size: int, name: str) -> bool:
+    """Whether the ids are twice as wide as the type `name`. Every second number then reads as zero, or nearly."""
     width = np.dtype(name).itemsize
     halves = _as_ids(head, f"u{width}")
     if size % (2 * width) or len(halves) < 8 or width == 8:
@@ -161,13 +170,14 @@ def _is_half_of_an_id(head: bytes, size: int, name: str) -> bool:
     return largest_high == 0 < largest_low
 
 
-def _is_several_ids(head: bytes, name: str) -> bool:
+def _looks_too_wide(head: bytes, name: str) -> bool:
+    """Whether the ids are narrower than the type `name`. Several of them then read as one huge number."""
     return bool(np.median(_as_ids(head, f"u{np.dtype(name).itemsize}")) >= IMPLAUSIBLE_ID)
 
 
 def _likely_dtype(head: bytes, size: int) -> str:
     if size % 2 or (head.isascii() and b"\0" not in head):
         return "uint8"
-    if _is_half_of_an_id(head, size, "uint32"):
+    if _looks_too_narrow(head, size, "uint32"):
         return "int64"
-    return "uint32" if _is_half_of_an_id(head, size, "uint16") else "uint16"
+    return "uint32" if _looks_too_narrow(head, size, "uint16") else "uint16"

@@ -1,4 +1,4 @@
-"""Token ids whose documents an index beside them marks: Megatron's .bin and .idx, and datatrove's .ds and .ds.index."""
+"""Token ids with an index of documents beside them: Megatron's .bin and .idx, and datatrove's .ds and .ds.index."""
 
 import functools
 import struct
@@ -18,18 +18,25 @@ from llmtrain.presets.errors import UserError
 # .bin file (int64), and the first sequence of each document and of one past the last (int64).
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-DOCUMENTS_A_READ = 1 << 20
+DOCUMENTS_PER_READ = 1 << 20
 
 
 class Documents(NamedTuple):
     """Each document is a run of sequences, and each sequence a range of bytes."""
 
-    bounds: np.ndarray  # the first sequence of each document, and one past the last
-    starts: np.ndarray
-    stops: np.ndarray
+    bounds: np.ndarray  # [documents + 1], the first sequence of each document, and one past the last
+    starts: np.ndarray  # [sequences], in bytes
+    stops: np.ndarray  # [sequences], in bytes
+
+
+def _invalid_ranges(starts: np.ndarray, stops: np.ndarray, limit: int) -> np.ndarray:
+    """For `starts` and `stops` of [n], whether each range is reversed or reaches outside 0 to `limit`."""
+    return (starts < 0) | (starts > stops) | (stops > limit)
 
 
 class Index(ABC):
+    """The index `file` that says where the documents are in the file of `ids`."""
+
     dtype: np.dtype
     count: int  # of documents
 
@@ -39,7 +46,8 @@ class Index(ABC):
     @abstractmethod
     def documents(self, start: int, stop: int) -> Documents: ...
 
-    def _words(self, table_at: int, start: int, stop: int, dtype: str = "<i8") -> np.ndarray:
+    def _read_table(self, table_at: int, start: int, stop: int, dtype: str = "<i8") -> np.ndarray:
+        """Entries `start` to `stop` of the table of integers that begins at byte `table_at` of the index."""
         size = np.dtype(dtype).itemsize
         content = self.file.read_bytes(table_at + start * size, table_at + stop * size)
         if len(content) != (stop - start) * size:
@@ -71,17 +79,19 @@ class MegatronIndex(Index):
             raise self._mismatch("0")
 
     def documents(self, start: int, stop: int) -> Documents:
-        bounds = self._words(self.bounds_at, start, stop + 1)
-        if (wrong := (bounds[:-1] < 0) | (bounds[:-1] > bounds[1:]) | (bounds[1:] > self.sequences)).any():
+        bounds = self._read_table(self.bounds_at, start, stop + 1)
+        wrong = _invalid_ranges(bounds[:-1], bounds[1:], self.sequences)
+        if wrong.any():
             raise self._damaged(start + int(wrong.argmax()))
         first, last = int(bounds[0]), int(bounds[-1])
         if (start == 0 and first != 0) or (stop == self.count and last != self.sequences):
             raise UserError(f"{self.file.name} has sequences outside every document. Write it again.")
-        starts = self._words(self.offsets_at, first, last)
-        stops = starts + self._words(self.lengths_at, first, last, "<i4") * self.dtype.itemsize
+        starts = self._read_table(self.offsets_at, first, last)
+        stops = starts + self._read_table(self.lengths_at, first, last, "<i4") * self.dtype.itemsize
         if last == self.sequences and first < last and stops[-1] != self.ids.size:
             raise self._mismatch(f"{stops[-1]:,}")
-        if (wrong := (starts < 0) | (starts > stops) | (stops > self.ids.size)).any():
+        wrong = _invalid_ranges(starts, stops, self.ids.size)
+        if wrong.any():
             row = start + int(np.searchsorted(bounds, first + wrong.argmax(), "right")) - 1
             raise UserError(
                 f"{self.ids.name}, row {row} lies outside the file, which is truncated or has the wrong index. "
@@ -91,27 +101,28 @@ class MegatronIndex(Index):
 
 
 class DatatroveIndex(Index):
-    """It holds each document's end, in tokens."""
+    """This index holds the end of each document, counted in ids."""
 
     def __init__(self, file: DataFile, ids: DataFile) -> None:
         super().__init__(file, ids)
         if file.size % 8:
             raise UserError(f"{file.name} is truncated. Copy or write it again.")
         self.count = file.size // 8
-        self.tokens = int(self._words(0, self.count - 1, self.count)[0]) if self.count else 0
+        self.tokens = int(self._read_table(0, self.count - 1, self.count)[0]) if self.count else 0
         if ids.size not in (2 * self.tokens, 4 * self.tokens):
             raise self._mismatch(f"token {self.tokens:,}")
         self.dtype = np.dtype("<u2" if ids.size == 2 * self.tokens else "<u4")
 
     def documents(self, start: int, stop: int) -> Documents:
-        ends = self._words(0, start - 1, stop) if start else np.concatenate([[0], self._words(0, 0, stop)])
-        if (wrong := (ends[:-1] < 0) | (ends[:-1] > ends[1:]) | (ends[1:] > self.tokens)).any():
+        ends = self._read_table(0, start - 1, stop) if start else np.concatenate([[0], self._read_table(0, 0, stop)])
+        wrong = _invalid_ranges(ends[:-1], ends[1:], self.tokens)
+        if wrong.any():
             raise self._damaged(start + int(wrong.argmax()))
         return Documents(np.arange(len(ends)), ends[:-1] * self.dtype.itemsize, ends[1:] * self.dtype.itemsize)
 
 
 class IndexedReader(FlatReader):
-    """An extent counts documents. Without its index, the file is read as a flat one."""
+    """An extent's start and stop count documents. Without its index, the file is read as a flat one."""
 
     index_type: type[Index]
 
@@ -122,9 +133,10 @@ class IndexedReader(FlatReader):
         if (index := self._index) is None:
             return super().extents(size)
         extents = []
-        for first, last in ranges(index.count, DOCUMENTS_A_READ):
+        for first, last in ranges(index.count, DOCUMENTS_PER_READ):
             bounds, starts, stops = index.documents(first, last)
-            sizes = np.diff(np.concatenate([[0], np.cumsum(stops - starts)])[bounds])
+            bytes_before_sequence = np.concatenate([[0], np.cumsum(stops - starts)])
+            sizes = np.diff(bytes_before_sequence[bounds])  # [documents], in bytes
             tokens = np.maximum(sizes // index.dtype.itemsize - 1, 0)
             for start, stop in runs(sizes, size):
                 total, predicted = int(sizes[start:stop].sum()), int(tokens[start:stop].sum())
@@ -136,10 +148,10 @@ class IndexedReader(FlatReader):
             yield from super().rows(extent)
             return
         bounds, starts, stops = index.documents(extent.start, extent.stop)
-        spans = list(zip(starts.tolist(), stops.tolist(), strict=True))
+        byte_ranges = list(zip(starts.tolist(), stops.tolist(), strict=True))
         with self._reading(lambda: "as token ids,"), self.file.open(stop=int(stops.max(initial=0))) as stream:
             for first, last in pairwise(bounds.tolist()):
-                yield from read_document(stream, spans[first:last], index.dtype)
+                yield from read_document(stream, byte_ranges[first:last], index.dtype)
 
     def place(self, extent: Extent, index: int) -> str:
         if self._index is None:
@@ -167,7 +179,8 @@ class BinReader(IndexedReader):
     missing_index = " If it is Megatron data, put its .idx file beside it instead."
 
     def _index_path(self) -> str:
-        return self.file.path[:-3] + ("IDX" if self.file.path.endswith("BIN") else "idx")
+        stem = self.file.path[: -len("bin")]
+        return stem + ("IDX" if self.file.path.endswith("BIN") else "idx")
 
 
 class DatatroveReader(IndexedReader):

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from pydantic_core import from_json
 
@@ -16,7 +16,10 @@ from llmtrain.data.readers.text import NOT_UTF8, SURROGATE, has_surrogate
 from llmtrain.presets.errors import UserError
 
 HEAD_BYTES = READ_CHARACTERS = 1 << 20
-LONGEST_TOKEN = 16  # other than a string; a fault this near the buffer's end may only be a cut
+# No JSON token but a string is longer than this, so an error this near the buffer's end may only need more text.
+LONGEST_TOKEN = 16
+# The start of an array, or of an object that goes on over the next line.
+MULTILINE_START = re.compile(r"\[|\{(.*[,:\[{])?[ \t]*[\r\n]+[ \t]*[\"\]}]|\{[ \t]*[\r\n]")
 NOT_SPACE = re.compile(r"[^ \t\n\r]")
 
 
@@ -41,7 +44,7 @@ class JsonReader(JsonlReader):
         first = next(self._elements(stop=0), None)
         return list(first) if isinstance(first, dict) else []
 
-    def _row(self, element: Any) -> Row:
+    def _row(self, element: object) -> Row:
         record = {self.options.column: element} if isinstance(element, str) else element
         if not isinstance(record, dict):
             return Row(BadRow('is not a JSON object. Write each row as one, such as {"text": "..."}.'))
@@ -50,7 +53,7 @@ class JsonReader(JsonlReader):
             return Row(SURROGATE.sub("\ufffd", row.value))
         return row
 
-    def _elements(self, stop: int | None = None) -> Iterator[Any]:
+    def _elements(self, stop: int | None = None) -> Iterator[object]:
         done = 0
         with self._reading(lambda: f"row {done}"), self.file.open(0, self.file.codec, stop) as stream:
             try:
@@ -66,11 +69,11 @@ class JsonReader(JsonlReader):
 
     @functools.cached_property
     def _holds_lines(self) -> bool:
-        """Unless it opens an array, or an object that goes on over the next line."""
-        return not re.match(r"\[|\{(.*[,:\[{])?[ \t]*[\r\n]+[ \t]*[\"\]}]|\{[ \t]*[\r\n]", self._head(1 << 15))
+        """Whether the file is really JSONL."""
+        return not MULTILINE_START.match(self._head(1 << 15))
 
     def _refuse_wrapper(self) -> None:
-        """One object that holds all rows would have to be loaded whole, and which list is meant is a guess."""
+        """Refuses a single object that wraps all the rows: it would have to be loaded whole, and its layout guessed."""
         head, column = self._head(HEAD_BYTES), self.options.column
         if not head.startswith("{") or _has_second_value(head):
             return
@@ -90,7 +93,8 @@ class JsonReader(JsonlReader):
 
 def _has_second_value(text: str) -> bool:
     try:
-        return bool(text[json.JSONDecoder().raw_decode(text)[1] :].strip())
+        _, first_value_end = json.JSONDecoder().raw_decode(text)
+        return bool(text[first_value_end:].strip())
     except (ValueError, RecursionError):
         return False
 
@@ -99,10 +103,14 @@ class Scanner:
     """Parses one element at a time from a buffer, which grows only to hold a large one."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.stream, self.buffer, self.at, self.lines_dropped = stream, "", 0, 0
+        self.stream = stream
+        self.buffer = ""
+        self.at = 0  # the next character to parse in the buffer
+        self.lines_dropped = 0  # the line breaks before the buffer
         self.decoder = json.JSONDecoder()
 
-    def elements(self) -> Iterator[Any]:
+    def elements(self) -> Iterator[object]:
+        """Yields each top-level value, or the elements of that value if it is an array."""
         while self._peek():
             if not self._skip("["):
                 yield self._value()
@@ -113,14 +121,14 @@ class Scanner:
                 if not self._skip("]"):
                     raise self._not_json("Expecting ',' or ']'", self.at)
 
-    def _value(self) -> Any:
+    def _value(self) -> object:
         self._peek()
         while True:
             try:
                 value, stop = self.decoder.raw_decode(self.buffer, self.at)
             except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - LONGEST_TOKEN
-                if not (may_be_cut and self._read_more()):
+                may_be_incomplete = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - LONGEST_TOKEN
+                if not (may_be_incomplete and self._read_more()):
                     raise self._not_json(error.msg.removesuffix(" at").removesuffix(" starting"), error.pos) from None
             except (ValueError, RecursionError):
                 raise self._not_json("A value is nested too deeply, or a number is too long", self.at) from None
@@ -141,7 +149,8 @@ class Scanner:
 
     def _skip(self, character: str) -> bool:
         found = self._peek() == character
-        self.at += found
+        if found:
+            self.at += 1
         return found
 
     def _read_more(self) -> bool:

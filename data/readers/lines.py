@@ -1,16 +1,16 @@
-"""One row a line, with any line ending. Blank lines are not rows."""
+"""Text with one row on each line, with any line ending. Blank lines are not rows."""
 
 import io
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from llmtrain.data.readers.base import BadRow, Extent, Reader, Row, byte_extents
-from llmtrain.data.readers.text import NOT_UTF8, join_and_cut, line_number, utf8_pieces
+from llmtrain.data.readers.text import NOT_UTF8, into_fragments, line_number, utf8_segments
 
 BLOCK = 1 << 16
-LONG_LINE = 16 << 20  # bytes; a longer one comes in fragments, as one emoji makes Python hold 4 bytes a character
+# A line of more bytes than this is read in fragments: with one emoji in it, Python would hold 4 bytes per character.
+LONG_LINE = 16 << 20
 BLANK = re.compile(rb"(\xef\xbb\xbf)?[ \t\n]*+")
 
 Line = bytes | bytearray
@@ -33,14 +33,14 @@ class LineReader(Reader):
     def _rows_of(self, line: Line) -> Iterable[Row]:
         try:
             if len(line) > LONG_LINE:
-                return checked_fragments(lambda: (piece.rstrip("\n") for piece in utf8_pieces(line)))
+                return checked_fragments(lambda: (segment.rstrip("\n") for segment in utf8_segments(line)))
             return [Row(line.decode("utf-8-sig").rstrip("\n"))]
         except UnicodeDecodeError:
             return [Row(BadRow(NOT_UTF8))]
 
     def _lines(self, extent: Extent, expected_stop: int | None = None) -> Iterator[tuple[int, Line]]:
-        """The lines that start in `extent` and are not blank, each after its offset."""
-        # From one byte earlier, which shows whether a line starts with the extent.
+        """Yields (offset, line) for each line that starts in `extent` and is not blank."""
+        # Reading starts one byte early, to see whether the extent begins at the start of a line.
         offset, codec = max(extent.start - 1, 0), self.file.codec
         with (
             self._reading(lambda: f"after {offset:,} bytes of text,"),
@@ -48,31 +48,33 @@ class LineReader(Reader):
         ):
             # A CRLF becomes a line's end and a blank line.
             blocks = (block.replace(b"\r", b"\n") for block in iter(lambda: stream.read1(BLOCK), b""))
-            parts = (part for block in blocks for part in io.BytesIO(block))
-            if extent.start:
-                for part in parts:
-                    offset += len(part)
-                    if part.endswith(b"\n") or offset >= extent.stop:
+            # A chunk ends at a line break or at the end of a block.
+            chunks = (chunk for block in blocks for chunk in io.BytesIO(block))
+            if extent.start:  # skip the rest of the line that began in the previous extent
+                for chunk in chunks:
+                    offset += len(chunk)
+                    if chunk.endswith(b"\n") or offset >= extent.stop:
                         break
-            while (codec or offset < extent.stop) and (line := _next_line(parts)):
+            while (codec or offset < extent.stop) and (line := _next_line(chunks)):
                 if not BLANK.fullmatch(line):
                     yield offset, line
                 offset += len(line)
 
 
-def checked_fragments(pieces: Callable[[], Iterator[str]]) -> Iterator[Row]:
-    """Decodes twice, so that a fault shows before any of the document is given out."""
-    deque(pieces(), maxlen=0)
-    return join_and_cut(pieces())
+def checked_fragments(segments: Callable[[], Iterator[str]]) -> Iterator[Row]:
+    """Calls `segments` twice, so that a decoding error is raised before any fragment is yielded."""
+    for _ in segments():
+        pass
+    return into_fragments(segments())
 
 
-def _next_line(parts: Iterator[bytes]) -> Line:
-    first = next(parts, b"")
+def _next_line(chunks: Iterator[bytes]) -> Line:
+    first = next(chunks, b"")
     if first.endswith(b"\n"):
         return first
-    line = bytearray(first)  # which grows in place, where a join would hold a long line twice
-    for part in parts:
-        line += part
-        if part.endswith(b"\n"):
+    line = bytearray(first)  # it grows in place, whereas a join would hold a long line twice
+    for chunk in chunks:
+        line += chunk
+        if chunk.endswith(b"\n"):
             break
     return line

@@ -8,7 +8,7 @@ from llmtrain.data.files import LARGE_REQUEST, DataFile
 
 
 def local_copy(file: DataFile, cache_dir: str | None) -> Path:
-    """Of the processes that share the cache, only one downloads it."""
+    """Returns the copy's path. Only one of the processes that use the cache downloads the file."""
     cache, name = Cache(cache_dir), digest("copy", file.name, file.version())
     path = cache.folder / name
     with cache.locked(name):

@@ -35,6 +35,8 @@ class MemoryReader(Reader):
 
 
 class _Unchanging(DataFile):
+    """Stands in for the file of a MemoryReader. Its stamp is a digest of the rows."""
+
     @property
     def is_local(self) -> bool:
         return True

@@ -5,7 +5,7 @@ import functools
 import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -17,13 +17,19 @@ from llmtrain.data.readers.columns import MASK_COLUMNS, NOT_SCORED, no_such_colu
 from llmtrain.data.readers.local_copy import local_copy
 from llmtrain.presets.errors import UserError, first_line
 
+if TYPE_CHECKING:
+    from array_record.python import array_record_module
+
+Feature = Any  # a tf.train.Feature message, whose class is built at run time
+
 HEADER = struct.Struct("<QI")  # a record's length and its checksum; the data and its checksum follow
+LENGTH_BYTES = 8
 MAX_RECORD_BYTES = 2**31  # protobuf's own limit
 
 
 @functools.cache
 def _example_class() -> Any:
-    """The wire layout of tf.train.Example, with its map written as the list of entries that it is."""
+    """Builds the message class of tf.train.Example. Its map is declared as a list of entries, as on the wire."""
     kinds = descriptor_pb2.FieldDescriptorProto
     one, many = kinds.LABEL_OPTIONAL, kinds.LABEL_REPEATED
     layout: dict[str, list[tuple[str, Any, Any]]] = {
@@ -46,14 +52,14 @@ def _example_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def _features(record: bytes) -> dict[str, Any]:
+def _features(record: bytes) -> dict[str, Feature]:
     try:
         return {entry.name: entry.feature for entry in _example_class().FromString(record).features.entries}
     except message.DecodeError:
         raise BadRow("is not a tf.train.Example. Write the records as those.") from None
 
 
-def _feature_value(feature: Any) -> Any:
+def _feature_value(feature: Feature) -> np.ndarray | list[bytes] | bytes | None:
     if feature.HasField("ids"):
         return np.array(feature.ids.values, np.int64)
     if feature.HasField("floats"):
@@ -89,10 +95,10 @@ def _masked_crc(data: bytes) -> int:
 
 
 def read_frames(stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
-    """Each record, once both of its checksums are verified, with the second of them."""
+    """Yields each record of a TFRecord stream with its stored checksum, after verifying both checksums."""
     while header := stream.read(HEADER.size):
         length, crc = HEADER.unpack(header.ljust(HEADER.size))
-        if crc != _masked_crc(header[:8]) or length > MAX_RECORD_BYTES:
+        if crc != _masked_crc(header[:LENGTH_BYTES]) or length > MAX_RECORD_BYTES:
             raise OSError("its length is cut short, or fails its checksum")
         record, stored = stream.read(length), stream.read(4)
         if stored != _masked_crc(record).to_bytes(4, "little"):
@@ -107,8 +113,9 @@ class TFRecordReader(Reader):
     def codec(self) -> str | None:
         """TensorFlow's writers compress without changing the name. A plain file starts with a valid header."""
         head = self.file.read_bytes(0, HEADER.size).ljust(HEADER.size)
-        gzipped = head.startswith(b"\x1f\x8b") and HEADER.unpack(head)[1] != _masked_crc(head[:8])
-        return "gzip" if gzipped else self.file.codec
+        _, length_crc = HEADER.unpack(head)
+        is_gzipped = head.startswith(b"\x1f\x8b") and length_crc != _masked_crc(head[:LENGTH_BYTES])
+        return "gzip" if is_gzipped else self.file.codec
 
     def extents(self, size: int) -> list[Extent]:
         file = self.file
@@ -139,9 +146,12 @@ class ArrayRecordReader(Reader):
     format = "arrayrecord"
 
     def extents(self, size: int) -> list[Extent]:
-        rows, total = self._count_rows(), COMPRESSION_RATIO * self.file.size
-        spans = ranges(rows, size * rows // max(total, 1))
-        return [Extent(start, stop, max(total * (stop - start) // rows, 1), stop - start) for start, stop in spans]
+        rows, total_bytes = self._count_rows(), COMPRESSION_RATIO * self.file.size
+        rows_per_extent = size * rows // max(total_bytes, 1)
+        return [
+            Extent(start, stop, size=max(total_bytes * (stop - start) // rows, 1), rows=stop - start)
+            for start, stop in ranges(rows, rows_per_extent)
+        ]
 
     def rows(self, extent: Extent) -> Iterator[Row]:
         return (_example_row(record, self.options) for record in self._records(extent.start, extent.stop))
@@ -170,19 +180,18 @@ class ArrayRecordReader(Reader):
                 row += 1
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator["array_record_module.ArrayRecordReader"]:
         from array_record.python.array_record_module import ArrayRecordReader as Library
 
         in_bucket = self.name.startswith("gs://")  # the only kind of URL that the library opens itself
         path = self.name if self.file.is_local or in_bucket else str(local_copy(self.file, self.cache_dir))
+        readahead = "4M" if in_bucket else "256k"
         try:
-            with closing(
-                Library(path, f"readahead_buffer_size:{'4M' if in_bucket else '256k'},max_parallelism:1")
-            ) as records:
+            with closing(Library(path, f"readahead_buffer_size:{readahead},max_parallelism:1")) as records:
                 _check_known_rows(self.file, records.num_records())
                 yield records
         except (RuntimeError, ValueError) as error:
-            if in_bucket:  # the library tells damage and a failed request alike
+            if in_bucket:  # the library raises the same errors for damage and for a failed request
                 raise ReadFailure(errno.EIO, first_line(error), self.name) from None
             raise OSError(error) from None
 

@@ -26,9 +26,9 @@ class Pipeline(NamedTuple):
 
 class TokenizerClass(NamedTuple):
     default_tokens: dict[str, str | None]
-    pipeline: Callable[[Json], Pipeline] | None = None  # from tokenizer_config.json; None keeps tokenizer.json's
+    pipeline: Callable[[Json], Pipeline] | None = None  # takes tokenizer_config.json; None keeps the saved one
     uses_unk: bool = False  # otherwise a character outside the vocabulary is dropped
-    resets_flags: bool = False  # of its special tokens
+    resets_flags: bool = False  # whether its special tokens lose their flags, such as lstrip
 
 
 def _byte_level(normalizer: Json | None = None, first: Json | None = None) -> Callable[[Json], Pipeline]:
@@ -115,7 +115,7 @@ FORCED_BY_MODEL_TYPE = {
     "Qwen2Tokenizer": "qwen2",
     "Qwen3_5Tokenizer": "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp",
 }
-# For these, it applies if the files name none.
+# For these values of model_type, the class applies only if the files name no class.
 DEFAULT_BY_MODEL_TYPE = {
     "CohereTokenizer": "cohere cohere2",
     "GemmaTokenizer": "gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma",
@@ -129,14 +129,14 @@ DEFAULT_BY_MODEL_TYPE = {
 
 
 def choose_class(files: TokenizerFiles) -> TokenizerClass:
-    """The one that AutoTokenizer picks. A class that is not listed here takes tokenizer.json as it is."""
+    """The class that AutoTokenizer picks. A class that is not listed here takes tokenizer.json as it is."""
     settings, model = files.read_json(SETTINGS), files.read_json("config.json")
     named = str(settings.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
 
     def by_model_type(table: dict[str, str]) -> str | None:
         return next((name for name, types in table.items() if model.get("model_type") in types.split()), None)
 
-    if named == "LlamaTokenizer" and b'"ByteLevel"' in files.content:  # a common slip, as in DeepSeek's models
+    if named == "LlamaTokenizer" and b'"ByteLevel"' in files.content:  # misnamed, as in DeepSeek's models
         named = AS_SAVED
     name = by_model_type(FORCED_BY_MODEL_TYPE) or named or by_model_type(DEFAULT_BY_MODEL_TYPE) or AS_SAVED
     return CLASSES.get(name, CLASSES[AS_SAVED])

@@ -2,7 +2,7 @@
 
 import re
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llmtrain.data.tokenization.classes import Pipeline, choose_class
 from llmtrain.data.tokenization.files import DEFINITION, SETTINGS, Json, TokenizerFiles
@@ -12,7 +12,7 @@ NOT_A_TOKEN = "fill_token"  # Code Llama's placeholder, for which the model has 
 
 
 class AddedToken(NamedTuple):
-    """One that is found in the text before the model runs."""
+    """A token that is matched in the raw text, before the tokenizer's model runs."""
 
     content: str
     single_word: bool = False
@@ -38,7 +38,8 @@ def special_tokens(files: TokenizerFiles, saved: Json) -> SpecialTokens:
     defaults |= choose_class(files).default_tokens
     by_role = {role: _parse(files, DEFINITION, value) if value else None for role, value in defaults.items()}
     others: list[AddedToken] | None = None
-    for filename in [SETTINGS, "special_tokens_map.json"] if _has_old_layout(files) else [SETTINGS]:
+    filenames = [SETTINGS, "special_tokens_map.json"] if _has_old_layout(files) else [SETTINGS]
+    for filename in filenames:
         settings = files.read_json(filename)
         roles = {key: value for key, value in settings.items() if is_role(key, value)}
         if isinstance(settings.get("extra_special_tokens"), dict):
@@ -49,34 +50,36 @@ def special_tokens(files: TokenizerFiles, saved: Json) -> SpecialTokens:
         listed = listed or settings.get("additional_special_tokens", listed)
         if not isinstance(listed, list | None):
             raise files.malformed(filename, f"has {listed!r:.60} where a list of special tokens belongs")
-        # Only a list under the new name adds to one from the first file.
+        # The second file adds to the first file's list only under the key extra_special_tokens.
         if listed is not None and (others is None or "extra_special_tokens" in settings):
             others = (others or []) + [_parse(files, filename, value) for value in listed]
     by_role.pop(NOT_A_TOKEN, None)
     return SpecialTokens({role: token for role, token in by_role.items() if token}, others or [])
 
 
-def is_role(key: str, value: Any) -> bool:
+def is_role(key: str, value: object) -> bool:
     """Whether a setting names a token. `add_bos_token`, for one, does not."""
     return key in ROLES or (key.endswith("_token") and isinstance(value, str | dict))
 
 
 def rebuild(files: TokenizerFiles, saved: Json, specials: SpecialTokens) -> Json:
-    """`saved` is the content of tokenizer.json."""
-    kind, in_file, vocabulary = choose_class(files), _saved_tokens(files, saved), _vocabulary(files, saved)
-    if kind.pipeline and "merges" in saved["model"]:
-        pipeline = kind.pipeline(files.read_json(SETTINGS))
-        unknown = specials.by_role.get("unk_token") if kind.uses_unk else None
+    """Returns the tokenizer.json that AutoTokenizer would use. `saved` is the content of the file as it was saved."""
+    tokenizer_class = choose_class(files)
+    saved_tokens = _saved_tokens(files, saved)
+    vocabulary = _vocabulary(files, saved)
+    if tokenizer_class.pipeline and "merges" in saved["model"]:
+        pipeline = tokenizer_class.pipeline(files.read_json(SETTINGS))
+        unknown = specials.by_role.get("unk_token") if tokenizer_class.uses_unk else None
         definition, added = _with_pipeline(saved, pipeline, unknown), {}
     else:
-        definition, added = saved, {token.content: token for _, token in in_file}
+        definition, added = saved, {token.content: token for _, token in saved_tokens}
 
     always_special = {token.content for token in added.values() if token.special}
     always_special |= {token.content for token in specials.by_role.values()}
-    for _, token in sorted(_declared_tokens(files, in_file, specials).items()):
+    for _, token in sorted(_declared_tokens(files, saved_tokens, specials).items()):
         added[token.content] = token._replace(special=True) if token.content in always_special else token
     added |= {token.content: token for token in specials.all() if token.content not in added}
-    if kind.resets_flags:
+    if tokenizer_class.resets_flags:
         added |= {token.content: AddedToken(token.content) for token in specials.all()}
     return definition | {"added_tokens": _numbered(list(added.values()), vocabulary)}
 
@@ -97,7 +100,7 @@ def _with_pipeline(saved: Json, pipeline: Pipeline, unknown: AddedToken | None) 
 
 
 def _has_old_layout(files: TokenizerFiles) -> bool:
-    """Otherwise special_tokens_map.json and added_tokens.json do not count."""
+    """Whether special_tokens_map.json and added_tokens.json apply. In the newer layout, transformers ignores them."""
     return "added_tokens_decoder" not in files.read_json(SETTINGS)
 
 
@@ -109,18 +112,16 @@ def _saved_tokens(files: TokenizerFiles, saved: Json) -> list[tuple[int, AddedTo
 
 
 def _declared_tokens(
-    files: TokenizerFiles, in_file: list[tuple[int, AddedToken]], specials: SpecialTokens
+    files: TokenizerFiles, saved_tokens: list[tuple[int, AddedToken]], specials: SpecialTokens
 ) -> dict[int, AddedToken]:
-    """By the ids that the files state. Those only give the order: a new token gets the next free id."""
+    """The added tokens, by the ids that the files state. The ids only set the order: a new token gets a free id."""
     if _has_old_layout(files):
         special = {token.content for token in specials.all()}
-        declared = {
-            _id(files, "added_tokens.json", number): AddedToken(
-                text, normalized=text not in special, special=text in special
-            )
-            for text, number in files.read_json("added_tokens.json").items()
-        }
-        return declared | dict(in_file)
+        declared = {}
+        for text, number in files.read_json("added_tokens.json").items():
+            token = AddedToken(text, normalized=text not in special, special=text in special)
+            declared[_id(files, "added_tokens.json", number)] = token
+        return declared | dict(saved_tokens)
     entries = files.read_json(SETTINGS)["added_tokens_decoder"]
     if not isinstance(entries, dict):
         raise files.malformed(SETTINGS, 'has an "added_tokens_decoder" that is not an object')
@@ -130,8 +131,8 @@ def _declared_tokens(
 def _vocabulary(files: TokenizerFiles, saved: Json) -> dict[str, int]:
     vocabulary = saved["model"].get("vocab")
     try:
-        if isinstance(vocabulary, list):  # of pieces with their scores
-            return {piece: number for number, (piece, _) in enumerate(vocabulary)}
+        if isinstance(vocabulary, list):  # a Unigram model lists each token with its score
+            return {token: number for number, (token, _) in enumerate(vocabulary)}
         if set(map(type, vocabulary.values())) <= {int}:
             return vocabulary
     except (AttributeError, TypeError, ValueError):
@@ -148,13 +149,13 @@ def _numbered(tokens: list[AddedToken], vocabulary: dict[str, int]) -> list[Json
     return sorted(entries, key=lambda entry: entry["id"])
 
 
-def _id(files: TokenizerFiles, filename: str, value: Any) -> int:
+def _id(files: TokenizerFiles, filename: str, value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", str(value)):
         raise files.malformed(filename, f"has {value!r:.60} where a token's id belongs")
-    return int(value)
+    return int(str(value))
 
 
-def _parse(files: TokenizerFiles, filename: str, value: Any, special: bool = True) -> AddedToken:
+def _parse(files: TokenizerFiles, filename: str, value: object, special: bool = True) -> AddedToken:
     """A token is written as its text, or as an object with its text and flags."""
     fields = value if isinstance(value, dict) else {"content": value}
     if not isinstance(fields.get("content"), str):

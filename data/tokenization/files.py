@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.hub import HubError, ModelFiles, json_bytes
+from llmtrain.presets.hub import AnyPath, HubError, ModelFiles, json_bytes
 from llmtrain.presets.paths import local_path
 
 Json = dict[str, Any]
@@ -66,7 +66,7 @@ class TokenizerFiles:
         return self._contents[filename]
 
     def read_json(self, filename: str) -> Json:
-        """Empty if there is no such file."""
+        """The file's JSON object, which is empty if there is no such file."""
         content = self.read(filename)
         try:
             value = {} if content is None else json.loads(content)
@@ -85,18 +85,20 @@ class TokenizerFiles:
         return {name: content for name in FILENAMES if (content := self.read(name)) is not None}
 
 
-def _find_definition(source: ModelFiles) -> Any:
+def _find_definition(source: ModelFiles) -> AnyPath:
     if path := source.path(DEFINITION):
         return path
     for filename in OTHER_FORMATS:
         with suppress(HubError):
-            if (path := source.path(filename)) and (advice := _conversion_advice(path)):
+            path = source.path(filename)
+            advice = _conversion_advice(path) if path else None
+            if advice:
                 raise UserError(f"data.tokenizer: {source.name} has no tokenizer.json. {advice}")
     raise UserError(f"data.tokenizer: {source.name} has no tokenizer.json. Save one there with save_pretrained.")
 
 
-def _conversion_advice(path: Any) -> str | None:
-    """None unless `path` holds a tokenizer in a known other format."""
+def _conversion_advice(path: AnyPath) -> str | None:
+    """How to convert `path` to a tokenizer.json. None unless it holds a tokenizer in another known format."""
     start, result = path.read_bytes()[:200], "converted"
     if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", start):
         kind, packages = "a tiktoken file", "transformers tiktoken"
@@ -119,7 +121,7 @@ def _conversion_advice(path: Any) -> str | None:
     )
 
 
-def _saving_code(path: Any, loader: str, source: str) -> str:
-    if (path.parent / SETTINGS).exists() and path.name in OTHER_FORMATS:  # it knows the class and the added tokens
+def _saving_code(path: AnyPath, loader: str, source: str) -> str:
+    if (path.parent / SETTINGS).exists() and path.name in OTHER_FORMATS:  # they name the class and added tokens
         loader, source = "AutoTokenizer", str(path.parent)
     return f"from transformers import {loader} as T; T.from_pretrained({source!r}).save_pretrained('converted')"

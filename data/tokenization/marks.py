@@ -1,20 +1,20 @@
-"""Which tokens mark the start and the end of a document."""
+"""Chooses the *marks*: the token ids that are put at the start and at the end of each document."""
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from llmtrain.data.tokenization.definition import SpecialTokens
-from llmtrain.data.tokenization.files import SETTINGS, TokenizerFiles
+from llmtrain.data.tokenization.files import SETTINGS, Json, TokenizerFiles
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import DataConfig
 
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer
 
-CHOSEN_MARKS = "llmtrain_document_marks"  # in an export's tokenizer_config.json, if its run chose them
+CHOSEN_MARKS = "llmtrain_document_marks"  # the key in an export's tokenizer_config.json, if the run set its marks
 
-# The likelier come first: Gemma, for one, has </s> too, as an HTML tag.
+# Tokens that separate documents. The likelier ones come first, because Gemma also has </s>, as an HTML tag.
 SEPARATORS = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -51,20 +51,20 @@ class Marks(NamedTuple):
     end: int | None = None
 
 
-def inserted_marks(processor: Any) -> Marks:
-    """What a post-processor of tokenizer.json, which the library has accepted, puts around a text."""
+def inserted_marks(processor: Json | None) -> Marks:
+    """The ids that tokenizer.json's post-processor puts around a text. The library has already validated it."""
     match processor:
         case {"processors": steps}:
             found = [inserted_marks(step) for step in reversed(steps)]
             return Marks(_first(marks.start for marks in found), _first(marks.end for marks in found))
         case {"cls": [_, start], "sep": [_, end]}:
             return Marks(start, end)
-        case {"single": [*pieces], "special_tokens": tokens} if pieces:
+        case {"single": [*template], "special_tokens": tokens} if template:
 
-            def ids(piece: Any) -> list[int]:
-                return tokens[piece["SpecialToken"]["id"]]["ids"] if "SpecialToken" in piece else []
+            def ids(item: Json) -> list[int]:
+                return tokens[item["SpecialToken"]["id"]]["ids"] if "SpecialToken" in item else []
 
-            return Marks(_first(ids(pieces[0])), _first(reversed(ids(pieces[-1]))))
+            return Marks(_first(ids(template[0])), _first(reversed(ids(template[-1]))))
     return Marks()
 
 
@@ -73,7 +73,11 @@ class MarkFinder:
         self.files, self.backend, self.vocab_size = files, backend, vocab_size
 
     def own(self, specials: SpecialTokens, inserted: Marks) -> Marks:
-        """Named by the settings or the class, else inserted by the tokenizer itself, else numbered in config.json."""
+        """The model's own bos and eos tokens.
+
+        Each is the one that the settings or the class name, or else the one that the tokenizer inserts, or else the id
+        in config.json.
+        """
 
         def find(role: str, inserted: int | None) -> int | None:
             token = specials.by_role.get(role)
@@ -83,6 +87,7 @@ class MarkFinder:
         return Marks(find("bos_token", inserted.start), find("eos_token", inserted.end))
 
     def for_documents(self, own: Marks, inserted: Marks, data: DataConfig) -> tuple[int, int]:
+        """The (start, end) marks for training. The `data` settings win, then an export's marks, then the model's."""
         start, end = self.exported() or self._without_turn_tokens(own, inserted)
         if data.start_token:
             start = self._chosen("data.start_token", data.start_token)
@@ -95,14 +100,17 @@ class MarkFinder:
                 f"data.tokenizer: {self.files.name} names no end token in its vocabulary, and has none of the usual "
                 "ones, such as <|endoftext|> or </s>. Set data.end_token to the token that ends a document, or its id."
             )
-        return end if start is None else start, end
+        if start is None:
+            start = end
+        return start, end
 
     def exported(self) -> Marks | None:
+        """The marks that an export of this trainer recorded, if there are any."""
         ids = self.files.read_ids(SETTINGS, CHOSEN_MARKS)
         return Marks(*ids) if len(ids) == 2 and 0 <= min(ids) <= max(ids) < self.vocab_size else None
 
     def _without_turn_tokens(self, own: Marks, inserted: Marks) -> Marks:
-        """An instruct model names the tokens of a chat's turns, but it learned documents with its base model's."""
+        """Replaces marks that delimit chat turns. An instruct model names those, but was pretrained with others."""
         turn_ids = {self.backend.token_to_id(token) for token in (*TURN_STARTS, *TURN_ENDS)} - {None}
         if (separator := self._added_separator()) is None:
             return own
@@ -118,6 +126,7 @@ class MarkFinder:
         return _first(map(added.get, SEPARATORS))
 
     def _chosen(self, key: str, value: str) -> int:
+        """The id for the setting `key`, whose `value` is an id or a token's text."""
         if value.isascii() and value.isdecimal():
             if len(value) > 10 or int(value) >= self.vocab_size:
                 raise UserError(f"{key}={value} is not an id of {self.files.name}. Give one below {self.vocab_size}.")

@@ -35,7 +35,7 @@ class Tokenizer(ABC):
     bos: int  # starts a document
     eos: int  # ends a document, which need not be what ends a turn of a chat
     fingerprint: str  # changes whenever ids or marks could
-    marks_ids = True
+    marks_ids = True  # whether data.mark_ids may put this tokenizer's marks around rows of ids
 
     @cached_property
     @abstractmethod
@@ -59,26 +59,27 @@ class Tokenizer(ABC):
         context, new = prompt, []
         for each in ids:
             new.append(each)
-            if not (text := self._spell(context + new)).endswith("\N{REPLACEMENT CHARACTER}"):
-                yield text[len(self._spell(context)) :]
+            text = self._decode_generated(context + new)
+            if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield text[len(self._decode_generated(context)) :]
                 context, new = new, []
-        yield self._spell(context + new)[len(self._spell(context)) :]
+        yield self._decode_generated(context + new)[len(self._decode_generated(context)) :]
 
-    def _spell(self, ids: list[int]) -> str:
+    def _decode_generated(self, ids: list[int]) -> str:
         return self.decode(np.array(ids, int), foreign=False)
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
-        """Ids without any added marks."""
+        """Returns an array of [ids] for each text, without marks."""
 
     @abstractmethod
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
-        """`foreign` ids were read from a file, not made by this tokenizer."""
+        """The text of `ids` [n]. `foreign` says that they were read from a file, and not made by this tokenizer."""
 
 
 class ByteTokenizer(Tokenizer):
     vocab_size, bos, eos, fingerprint = 258, 256, 257, "bytes"
-    marks_ids = False  # as the default, it knows nothing of the vocabulary that a file's ids are from
+    marks_ids = False  # this is the default tokenizer, so a file's ids are likely to be from another vocabulary
 
     def encode(self, texts: list[str]) -> Sequence[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -90,7 +91,8 @@ class ByteTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         """A byte-level BPE without merges. That format spells the bytes that do not print as the letters from U+100."""
         unprintable = [*range(33), *range(127, 161), 173]
-        vocabulary = {chr(256 + unprintable.index(byte) if byte in unprintable else byte): byte for byte in range(256)}
+        stand_ins = {byte: 256 + number for number, byte in enumerate(unprintable)}
+        vocabulary = {chr(stand_ins.get(byte, byte)): byte for byte in range(256)}
         marks = {"<|bos|>": self.bos, "<|eos|>": self.eos}
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -161,11 +163,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: np.ndarray, foreign: bool) -> str:
         return self.backend.decode(ids.tolist())
 
-    def _spell(self, ids: list[int]) -> str:
+    def _decode_generated(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
     def prompt(self, text: str) -> list[int]:
-        """As in transformers, it starts with a mark only if the tokenizer adds one. It never gets an end mark."""
+        """As in transformers, a prompt gets a start mark only if the tokenizer adds one, and never an end mark."""
         ids, start = self.encode([text])[0].tolist(), self.inserted.start
         if not ids:
             return [self.bos]
@@ -188,7 +190,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return files | {SETTINGS: json_bytes(self._standalone_settings())}
 
     def _standalone_settings(self) -> Json:
-        """They name only tokens that tokenizer.json adds, because transformers would add any other."""
+        """The settings to export. They name only tokens that tokenizer.json adds, as transformers would add others."""
         settings = {
             key: value
             for key, value in self.source.read_json(SETTINGS).items()

@@ -18,6 +18,7 @@ from llmtrain.data.datasets import builtin_text
 from llmtrain.data.documents import Encoder
 from llmtrain.data.sharding import compute_file_sharding, cut_into_shares
 from llmtrain.data.tokenization.tokenizer import ByteTokenizer
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 
 
@@ -97,7 +98,7 @@ def test_shares_are_complete_whole_rows_and_equal_over_all_sources(tokens, lanes
 @given(st.integers(1, 50), st.integers(1, 300), st.integers(1, 200))
 def test_equal_files_have_few_readers(files, rows, hosts):
     readers = Counter(read.file for share in compute_file_sharding([rows] * files, hosts) for read in share)
-    assert max(readers.values()) <= -(-hosts // files) + 1
+    assert max(readers.values()) <= ceil_div(hosts, files) + 1
 
 
 def test_hosts_share_one_document():

@@ -20,7 +20,8 @@ from helpers import plan_for
 from llmtrain.data import cache
 from llmtrain.data.files import DataFile
 from llmtrain.data.index import Indexing
-from llmtrain.data.sharding import ceil_div, steps_for_epochs
+from llmtrain.data.sharding import steps_for_epochs
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.trainer.plan.plan import make_plan
 from llmtrain.trainer.plan.settings import resolve_config

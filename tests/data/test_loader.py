@@ -22,8 +22,9 @@ from hypothesis import strategies as st
 
 from llmtrain.data import order
 from llmtrain.data.lanes import Position, SourcePosition
-from llmtrain.data.sharding import ceil_div, steps_for_epochs
+from llmtrain.data.sharding import steps_for_epochs
 from llmtrain.data.token_file import TokenFile
+from llmtrain.presets.arithmetic import ceil_div
 
 tweets = st.lists(st.integers(0, 12), min_size=1, max_size=80)
 books = st.lists(st.integers(100, 900), min_size=1, max_size=4)

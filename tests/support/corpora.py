@@ -33,11 +33,11 @@ def in_miniature():
 
 def corpus_of(*sources, weights=None, counted=True, encoder=None):
     """Each source is a list of texts or of arrays of ids, which lie in three files, the second of them empty."""
-    wanted = [
-        Wanted(f"s{n}", [MemoryReader(f"s{n}{name}", own) for name, own in files.items()], weight, counted)
-        for n, (rows, weight) in enumerate(zip(sources, weights or [1.0] * len(sources), strict=True))
-        for files in [{"a": rows[:4], "b": [], "c": rows[4:]}]
-    ]
+    wanted = []
+    for number, (rows, weight) in enumerate(zip(sources, weights or [1.0] * len(sources), strict=True)):
+        files = {"a": rows[:4], "b": [], "c": rows[4:]}
+        readers = [MemoryReader(f"s{number}{name}", file_rows) for name, file_rows in files.items()]
+        wanted.append(Wanted(f"s{number}", readers, weight, counted))
     return Corpus(tuple(index_sources(wanted, encoder or Encoder(ByteTokenizer()), Cache(None), Indexing())))
 
 
@@ -56,7 +56,7 @@ def cuts_for(corpus, batch_size, length):
 
 
 def loader(corpus, batch_size, length, epochs=None, rows=None, seed=0):
-    """No corpus gives random tokens."""
+    """Without a corpus, the batches hold random tokens."""
     config = config_for(batch_size, length, epochs, seed)
     return training_batches(config, corpus, cuts_for(corpus, batch_size, length), rows or range(batch_size))
 
@@ -89,15 +89,14 @@ def through_hosts(corpus, batch_size, length, epochs, legs):
 
 def pairs_in(batches, mask="real"):
     """How often each input is followed by each target."""
-    return Counter(
-        pair
-        for batch in batches
-        for held in [getattr(batch, mask)]
-        for pair in zip(batch.inputs[held].tolist(), batch.targets[held].tolist(), strict=True)
-    )
+    pairs = Counter()
+    for batch in batches:
+        selected = getattr(batch, mask)
+        pairs.update(zip(batch.inputs[selected].tolist(), batch.targets[selected].tolist(), strict=True))
+    return pairs
 
 
 def pairs_of(documents):
-    """The same for documents, of which a text is taken as its marked bytes."""
+    """How often each id is followed by each other id in the documents. A text stands for its bytes between marks."""
     marked = ([256, *each.encode(), 257] if isinstance(each, str) else list(each) for each in documents)
     return Counter((int(ids[at]), int(ids[at + 1])) for ids in marked for at in range(len(ids) - 1))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
 
-# Those that hold a list of documents. A .txt file does with text_rows="line".
+# A file name for each format that holds a list of documents. A .txt file holds one with text_rows="line".
 FORMATS = [
     *(f"a.{ending}" for ending in ("parquet", "jsonl", "jsonl.gz", "jsonl.zst", "txt", "array_record", "bin")),
     "a.tfrecord-00000-of-00001",
@@ -24,7 +24,7 @@ FORMATS = [
 def _crc32c_table():
     for crc in range(256):
         for _ in range(8):
-            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
+            crc = (crc >> 1) ^ 0x82F63B78 if crc & 1 else crc >> 1
         yield crc
 
 

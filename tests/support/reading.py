@@ -11,7 +11,7 @@ from llmtrain.data.readers.formats import open_reader
 
 
 def reader(name, content=None, **options):
-    """Of a path or URL, which is first written if there is `content`."""
+    """The reader of a path or URL. If `content` is given, it is written there first."""
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     return open_reader(DataFile.at(*fsspec.url_to_fs(str(name))), ReadOptions(**options))
@@ -33,7 +33,7 @@ def rows(file, size=1 << 22):
 
 
 def documents(some_rows):
-    """With their fragments joined, and ids as lists."""
+    """The rows' values, with fragments joined and with ids as lists."""
     found, continues = [], False
     for row in some_rows:
         value = row.value.tolist() if isinstance(row.value, np.ndarray) else row.value
@@ -53,7 +53,7 @@ def read(name, content=None, size=1 << 22, **options):
 
 
 def skipping(name, content=None, **options):
-    """Every row's value, with the place in the stead of a bad one."""
+    """Every row's value, except that a bad row gives its place in the file."""
     file = reader(name, content, **options)
     return [
         file.place(extent, index) if isinstance(row.value, BadRow) else row.value

@@ -16,7 +16,7 @@ from reading import documents, read, reader, rows, skipping
 
 from llmtrain.data.files import DataFile
 from llmtrain.data.readers.base import ReadOptions, Row
-from llmtrain.data.readers.formats import open_reader, reader_name
+from llmtrain.data.readers.formats import file_kind, open_reader
 from llmtrain.data.readers.memory import MemoryReader
 from llmtrain.presets.errors import UserError
 
@@ -63,9 +63,9 @@ def test_formats_that_can_seek_have_extents_of_about_the_size_asked_for(name):
 
 
 def test_files_that_may_share_a_folder_are_of_one_kind():
-    assert reader_name("a.txt") == reader_name("B.MD") == reader_name("c.markdown.gz") != reader_name("d.csv")
-    assert reader_name("a.json") == reader_name("b.jsonl.zst")
-    assert reader_name("a.idx") is reader_name("a.ds.index") is reader_name("a.pdf") is None
+    assert file_kind("a.txt") == file_kind("B.MD") == file_kind("c.markdown.gz") != file_kind("d.csv")
+    assert file_kind("a.json") == file_kind("b.jsonl.zst")
+    assert file_kind("a.idx") is file_kind("a.ds.index") is file_kind("a.pdf") is None
 
 
 @pytest.mark.parametrize("name", RECORD_FORMATS)

@@ -28,7 +28,7 @@ def test_a_flat_stream_is_one_document_however_it_is_cut(ids, size, fragment):
 @given(st.lists(some_ids, max_size=9), st.integers(1, 80), st.integers(1, 9))
 def test_indexed_documents_are_whole_however_they_are_cut(documents, size, few):
     write_datatrove("wide.ds", documents, "<u4")
-    with patch.object(flat, "FRAGMENT_IDS", few), patch.object(indexed, "DOCUMENTS_A_READ", few):
+    with patch.object(flat, "FRAGMENT_IDS", few), patch.object(indexed, "DOCUMENTS_PER_READ", few):
         for name in write("a.bin", documents), write("a.ds", documents), "wide.ds":
             assert read(name, size=size) == documents
 
