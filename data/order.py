@@ -189,5 +189,5 @@ class Window:
             first, second = rows, packed
         else:
             first, second = packed, rows
-        pieces = first.take(tokens)
-        return pieces + second.take(tokens - count_tokens(pieces))
+        missing = tokens - min(tokens, first.total - first.taken)
+        return first.take(tokens) + second.take(missing)

@@ -157,7 +157,7 @@ def _id(files: TokenizerFiles, filename: str, value: object) -> int:
 
 def _parse(files: TokenizerFiles, filename: str, value: object, special: bool = True) -> AddedToken:
     """A token is written as its text, or as an object with its text and flags."""
-    fields = value if isinstance(value, dict) else {"content": value}
+    fields: Json = value if isinstance(value, dict) else {"content": value}
     if not isinstance(fields.get("content"), str):
         raise files.malformed(filename, f"has {value!r:.60} where a token's text belongs")
     special = bool(fields.get("special", special))
