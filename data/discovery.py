@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from llmtrain.data.files import DataFile
 from llmtrain.data.readers.formats import reader_name
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.remote import limit_waits
+from llmtrain.presets.retry import retried_at
 
 NOT_DATA = re.compile(
     r"\..*|(readme|licen[cs]e)(\.txt|\.rst|\.md|\.markdown)?|(dataset_infos?|dataset_dict|features)\.json"
@@ -49,6 +51,7 @@ def list_path(path: str, markdown: bool) -> Listing:
     """The data files of every split. Without `markdown`, .md files count only if named outright."""
     from fsspec.core import url_to_fs
 
+    limit_waits(path)
     try:
         fs, bare_path = url_to_fs(path)
         named = _info(fs, bare_path) or _info(fs, f"{bare_path}.bin")
@@ -59,7 +62,7 @@ def list_path(path: str, markdown: bool) -> Listing:
     except UserError:
         raise
     except Exception as error:  # each file system has its own errors, for missing packages and credentials too
-        raise UserError(f"Cannot list {path}: {str(error).strip() or type(error).__name__}") from None
+        raise UserError(f"Cannot list {path}: {str(error).strip() or type(error).__name__}") from error
     files, notes = _pass_over(path, _without_companions([by_name[name] for name in sorted(by_name)]))
     if skipped := sorted(walk.skipped_markdown):
         notes.append(f"Passed over in {path}, as Markdown: {describe(skipped)}. To use it, set data.text_rows=file.")
@@ -81,7 +84,7 @@ def relative_paths(files: list[Found]) -> list[str]:
 
 def _info(fs: Any, path: str) -> Info | None:
     try:
-        return fs.info(path)
+        return retried_at(path, lambda: fs.info(path))
     except OSError:
         return None
 

@@ -26,10 +26,10 @@ from hypothesis import strategies as st
 
 from llmtrain.cli.output import explain
 from llmtrain.data import cache
+from llmtrain.data.discovery import list_path
 from llmtrain.data.files import DataFile, ReadFailure
 from llmtrain.presets import retry
 from llmtrain.presets.errors import UserError
-from llmtrain.presets.remote import limit_waits
 from llmtrain.trainer import bucket
 from llmtrain.trainer.run_folder import RunFolder
 
@@ -338,8 +338,11 @@ def test_a_web_servers_faults_are_told_apart(monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "http", {})
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        limit_waits(url := f"http://127.0.0.1:{server.server_port}/a.txt")
-        file = DataFile.at(*fsspec.url_to_fs(url))
+        url = f"http://127.0.0.1:{server.server_port}/a.txt"
+        answers[:] = [503] * 9
+        assert explained(lambda: list_path(url, markdown=False))[1] == 5
+        answers[:] = [SILENCE]  # listing must have set the time limits, which the later reads use too
+        file = list_path(url, markdown=False).files[0].file
         for answer in (SILENCE, "cut", 503):
             answers[:] = [answer]
             assert file.read_bytes(0, 4) == b"text" and not answers
