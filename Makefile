@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 FOLDERS := cli trainer models data presets
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint oracle install clean
+.PHONY: demo test lint oracle gpu-compiler install clean
 
 demo: install
 	$(BIN)/llmtrain train
@@ -39,6 +39,14 @@ oracle: $(VENV)/oracle/.installed
 $(VENV)/oracle/.installed: Makefile
 	$(PYTHON) -m venv $(VENV)/oracle
 	$(VENV)/oracle/bin/python -m pip install --quiet torch==2.13.0 transformers==5.27.1
+	touch $@
+
+# XLA's GPU compiler needs no GPU. It lives apart, so that only the tests that ask for it find it.
+gpu-compiler: $(VENV)/gpu-compiler/.installed
+
+$(VENV)/gpu-compiler/.installed: $(VENV)/.installed
+	$(PIP) --upgrade --target $(VENV)/gpu-compiler nvidia-cuda-nvcc nvidia-nvvm \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 	touch $@
 
 clean:

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from llmtrain.data.files import DataFile
 from llmtrain.data.readers.formats import file_kind
 from llmtrain.presets.errors import UserError
+from llmtrain.presets.remote import limit_waits
+from llmtrain.presets.retry import retried_at
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -54,6 +56,7 @@ def list_path(path: str, markdown: bool) -> Listing:
     """Lists the data files of every split. Without `markdown`, a .md file is listed only if `path` names it."""
     from fsspec.core import url_to_fs
 
+    limit_waits(path)
     try:
         fs, bare_path = url_to_fs(path)
         named = _info(fs, bare_path) or _info(fs, f"{bare_path}.bin")  # Megatron data is named without its ending
@@ -69,7 +72,7 @@ def list_path(path: str, markdown: bool) -> Listing:
     except UserError:
         raise
     except Exception as error:  # each file system has its own errors, for missing packages and credentials too
-        raise UserError(f"Cannot list {path}: {str(error).strip() or type(error).__name__}") from None
+        raise UserError(f"Cannot list {path}: {str(error).strip() or type(error).__name__}") from error
     files, notes = _pass_over(path, _without_companions([by_name[name] for name in sorted(by_name)]))
     if skipped := sorted(walker.skipped_markdown):
         notes.append(f"Passed over in {path}, as Markdown: {describe(skipped)}. To use it, set data.text_rows=file.")
@@ -91,7 +94,7 @@ def relative_paths(files: list[Found]) -> list[str]:
 
 def _info(fs: "AbstractFileSystem", path: str) -> Info | None:
     try:
-        return fs.info(path)
+        return retried_at(path, lambda: fs.info(path))
     except OSError:
         return None
 

@@ -1,11 +1,11 @@
-"""The schema's dotted keys, and the marks on them."""
+"""The schema's dotted keys, and the traits on them."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple, get_args
 
-from llmtrain.presets.marks import Change, Tag
 from llmtrain.presets.schema import Config, Section
+from llmtrain.presets.traits import Change, Tag
 
 
 class Key(NamedTuple):
@@ -23,8 +23,8 @@ def schema_keys() -> dict[str, Key]:
 
 def _keys_of(section: type[Section], prefix: str, inherited: Change) -> Iterator[tuple[str, Key]]:
     for name, field in section.model_fields.items():
-        change = next((mark for mark in field.metadata if isinstance(mark, Change)), inherited)
-        tags = [mark for mark in field.metadata if isinstance(mark, Tag)]
+        change = next((trait for trait in field.metadata if isinstance(trait, Change)), inherited)
+        tags = [trait for trait in field.metadata if isinstance(trait, Tag)]
         options = field.annotation, *get_args(field.annotation)  # a section that may be null is a union
         sections = [option for option in options if isinstance(option, type) and issubclass(option, Section)]
         yield prefix + name, Key(field.annotation, change, tags, is_section=bool(sections))
@@ -32,12 +32,12 @@ def _keys_of(section: type[Section], prefix: str, inherited: Change) -> Iterator
             yield from _keys_of(inner, f"{prefix}{name}.", change)
 
 
-def keys_with(*marks: Change | Tag) -> list[str]:
-    """The keys that have any of these marks. A section counts only if all of its keys do."""
+def keys_with(*traits: Change | Tag) -> list[str]:
+    """The keys that have any of these traits. A section counts only if all of its keys do."""
     keys = schema_keys()
-    marked = [name for name, key in keys.items() if key.change in marks or any(tag in marks for tag in key.tags)]
-    unmarked = keys.keys() - set(marked)
-    return [name for name in marked if not any(is_under(other, [name]) for other in unmarked)]
+    chosen = [name for name, key in keys.items() if key.change in traits or any(tag in traits for tag in key.tags)]
+    others = keys.keys() - set(chosen)
+    return [name for name in chosen if not any(is_under(other, [name]) for other in others)]
 
 
 def data_keys(tag: Tag) -> set[str]:

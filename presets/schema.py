@@ -1,4 +1,4 @@
-"""Every setting, with its type, range, default and marks. docs/configuration.md explains each one."""
+"""Every setting, with its type, range, default and traits. docs/configuration.md explains each one."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from llmtrain.presets.hardware import MAX_DEVICES
-from llmtrain.presets.marks import Change, Tag
+from llmtrain.presets.traits import Change, Tag
 
 MAX_STEP_TOKENS = 2**31 - 1  # they are counted in int32
 MAX_BATCH_SIZE = 2**21

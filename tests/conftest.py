@@ -8,6 +8,9 @@ import jax
 import pytest
 from hypothesis import settings
 
+from llmtrain.trainer.aot.absent_devices import has_compiler
+from llmtrain.trainer.runtime.compile_cache import use_compile_cache
+
 ROOT = Path(__file__).parents[1]
 
 jax.config.update("jax_platforms", "cpu")
@@ -24,6 +27,8 @@ def compiled_programs(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(request, tmp_path, monkeypatch, compiled_programs):
+    jax.devices()  # started now, so that no test can change their number
+    use_compile_cache(str(compiled_programs))  # many tests compile the same step
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
@@ -79,6 +84,18 @@ def oracle():
             return answer["result"]
 
         yield ask
+
+
+@pytest.fixture
+def gpu_compiler(monkeypatch):
+    """Lets the processes that a test starts find XLA's GPU compiler."""
+    folder = Path(os.environ.get("LLMTRAIN_GPU_COMPILER", ROOT / ".venv/gpu-compiler"))
+    if has_compiler("gpu"):
+        return
+    if not folder.exists():
+        pytest.skip("needs `make gpu-compiler`")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def pytest_addoption(parser):

@@ -9,9 +9,9 @@ from llmtrain.models.huggingface.families import COMMON, FAMILIES, LABELS, ROPE_
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import ModelFiles
 from llmtrain.presets.keys import is_under, keys_with
-from llmtrain.presets.marks import Tag
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.schema import ModelConfig, MoeConfig
+from llmtrain.presets.traits import Tag
 from llmtrain.presets.validate import validate
 
 FP8_FIELDS = {"quant_method", "weight_block_size", "fmt", "activation_scheme", "scale_fmt", "dequantize"}

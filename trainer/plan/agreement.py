@@ -9,9 +9,9 @@ from typing import Any
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import ModelFiles
 from llmtrain.presets.keys import keys_with
-from llmtrain.presets.marks import Tag
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.retry import retried_at
+from llmtrain.presets.traits import Tag
 from llmtrain.trainer.cluster.hosts import Hosts
 from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.store.record import differences, versions

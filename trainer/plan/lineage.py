@@ -8,8 +8,8 @@ from llmtrain.data.corpus import Corpus, Source, split_fingerprint
 from llmtrain.data.lanes import SourcePosition
 from llmtrain.data.sharding import Cuts, cut_into_shares
 from llmtrain.presets.keys import data_keys, keys_with
-from llmtrain.presets.marks import Change, Tag
 from llmtrain.presets.schema import Config
+from llmtrain.presets.traits import Change, Tag
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.plan.settings import inherited
 from llmtrain.trainer.store.migrations import (

@@ -16,11 +16,11 @@ from llmtrain.models.parallel.schedule import Schedule, plan_schedule
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.keys import is_under, keys_with
 from llmtrain.presets.layout import Layout, resolve_layout
-from llmtrain.presets.marks import Change
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.preset_file import Settings
 from llmtrain.presets.resolve import flatten
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig, ModelConfig
+from llmtrain.presets.traits import Change
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.plan.batch_size import batch_shards, fit_batch
 from llmtrain.trainer.plan.lineage import Past, find_past

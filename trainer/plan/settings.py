@@ -6,10 +6,10 @@ from llmtrain.models.huggingface.config import differences, read_model_config
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
 from llmtrain.presets.keys import data_keys, keys_with
-from llmtrain.presets.marks import Change, Tag
 from llmtrain.presets.preset_file import Settings
 from llmtrain.presets.resolve import flatten, merge_settings
 from llmtrain.presets.schema import Config, ModelConfig, RunConfig
+from llmtrain.presets.traits import Change, Tag
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.store.record import Record, read_record, record_of
 from llmtrain.trainer.store.run_folder import RunFolder

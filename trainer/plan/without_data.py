@@ -1,8 +1,8 @@
 """A plan for a job whose data need not be here."""
 
 from llmtrain.presets.keys import data_keys
-from llmtrain.presets.marks import Tag
 from llmtrain.presets.schema import SYNTHETIC, Config, DataConfig
+from llmtrain.presets.traits import Tag
 from llmtrain.trainer.plan.plan import Plan, make_plan
 
 

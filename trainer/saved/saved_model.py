@@ -10,9 +10,9 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.hub import model_location
 from llmtrain.presets.keys import data_keys
 from llmtrain.presets.layout import resolve_layout
-from llmtrain.presets.marks import Tag
 from llmtrain.presets.preset_file import Settings
 from llmtrain.presets.schema import COUNT_EVERYTHING, SYNTHETIC, Config, DataConfig
+from llmtrain.presets.traits import Tag
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.plan.batch_size import fit_batch
 from llmtrain.trainer.plan.plan import Plan, make_plan

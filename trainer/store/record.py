@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from llmtrain.data.sharding import Cuts
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.keys import is_under, keys_with
-from llmtrain.presets.marks import Change
 from llmtrain.presets.resolve import flatten
+from llmtrain.presets.traits import Change
 from llmtrain.presets.validate import validate
 from llmtrain.trainer.store.migrations import FORMAT_VERSION, upgrade_record
 from llmtrain.trainer.store.rates import RateSchedule

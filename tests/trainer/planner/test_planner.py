@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import Topology, chips
-from llmtrain.trainer.aot.absent_devices import has_compiler
 from llmtrain.trainer.aot.compile_check import check_compile
 from llmtrain.trainer.aot.program_text import read_collectives
 from llmtrain.trainer.plan.flops import flops_per_token
@@ -131,8 +130,7 @@ def test_tpu_slices_are_crossed_by_the_first_axis():
     assert "all-reduce over data across slices" in best.seconds
 
 
-@pytest.mark.skipif(not has_compiler("gpu"), reason="needs the cuda extra")
-def test_the_first_choice_fits_and_is_near_the_gpu_compilers_figure():
+def test_the_first_choice_fits_and_is_near_the_gpu_compilers_figure(gpu_compiler):
     planner = planner_for("llama3-8b", 16, "train.seq_len=8192")
     best = planner.rank(1)[0]
     report = check_compile(best.plan.config, planner.topology)

@@ -12,7 +12,6 @@ from helpers import arguments, sizes, trainer_for
 
 from llmtrain.models.kernels.all_to_all import ragged_all_to_all
 from llmtrain.presets.hardware import parse_topology
-from llmtrain.trainer.aot.absent_devices import has_compiler
 from llmtrain.trainer.aot.compiler import lower_for
 from llmtrain.trainer.runtime.kernel_check import without_faulty
 
@@ -84,9 +83,8 @@ with jax.sharding.use_abstract_mesh(trainer.compute.mesh.abstract_mesh):
 """
 
 
-@pytest.mark.skipif(not has_compiler("gpu"), reason="needs the cuda extra")
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
-def test_compiled_for_an_h100_a_step_holds_the_fused_kernels_and_no_dense_expert_product(family):
+def test_compiled_for_an_h100_a_step_holds_the_fused_kernels_and_no_dense_expert_product(family, gpu_compiler):
     # Sizes unlike any other, which a shared expert would have too.
     experts = ["model.moe.experts=28", "model.moe.width=352", "model.moe.shared_experts=0"] * (family == "deepseek")
     command = [sys.executable, "-c", COMPILE_FOR_AN_H100, *arguments(family, *experts)]

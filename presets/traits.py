@@ -1,10 +1,10 @@
-"""Marks on the schema's fields. They say when a setting may change, and which settings belong together."""
+"""Traits of the schema's fields. They say when a setting may change, and which settings belong together."""
 
 from enum import Enum, auto
 
 
 class Change(Enum):
-    """When a run's setting may change. An unmarked key has its section's mark, or else ON_RESUME."""
+    """When a run's setting may change. A key without one has its section's trait, or else ON_RESUME."""
 
     EACH_LAUNCH = auto()  # it belongs to a launch, so a resume does not even inherit it
     ON_RESUME = auto()
