@@ -261,16 +261,18 @@ def test_a_single_machine_makes_no_network_call_and_compiles_once(executable):
     for folder in ("cold", "warm"):
         command = [sys.executable, "-c", WITHOUT_SOCKETS, *JOB, "train.steps=1", f"run.dir={folder}"]
         with started((command, around)) as (job,):
-            shown, log = job.communicate()
+            shown, errors = job.communicate()
         assert json.loads(shown.splitlines()[-1]) == [[], [], False]
+    log = errors + Path("warm/logs/host-0.log").read_text()
     assert log.count("cache hit") == log.count("Finished XLA compilation") > 2
 
 
 SUM_AND_SCATTER = """
 import sys, jax, numpy as np
 from llmtrain.trainer.cluster import join
-jax.config.update("jax_num_cpu_devices", 4)
+from llmtrain.trainer.runtime.devices import simulate_devices
 join.join(join.Address(sys.argv[1], 1, 0), 600)
+simulate_devices(4)
 mesh, x = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b")), np.arange(96.0).reshape(4, 8, 3)
 scatter = lambda part: jax.lax.psum_scatter(part, ("b", "a"), scatter_dimension=1, tiled=True)
 specs = {"in_specs": jax.P(("a", "b")), "out_specs": jax.P(None, ("b", "a"))}
@@ -287,7 +289,9 @@ def test_cpu_hosts_sum_and_scatter_without_gloos_faulty_collective():
 FINGERPRINTS = """
 import sys, jax
 from llmtrain.trainer.cluster import join
+from llmtrain.trainer.runtime.devices import simulate_devices
 join.join(join.Address(sys.argv[1], 1, 0), 600)
+simulate_devices(1)
 here = jax.jit(lambda x: x * 2).lower(1.0)
 there = (lambda: jax.jit(lambda x: x * 2).lower(1.0))()
 assert here.as_text(debug_info=True) == there.as_text(debug_info=True)

@@ -7,18 +7,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-FOREVER_MS = 20 * 86_400_000  # the watchdog ends a wait, since it can say who is missing
+from llmtrain.trainer.runtime.jax_internals import KeyValueStore
+
+FOREVER_MS = 20 * 86_400_000  # It is the watchdog that ends a wait, since it can say who is missing.
+MAX_NAMED_HOSTS = 8  # in one message
 
 
 class Hosts:
-    """Without a `client`, this process is the whole job."""
+    """The hosts of a job, as one of them sees them. Without a `client`, this process is the whole job."""
 
-    def __init__(self, client: Any = None, index: int = 0, count: int = 1) -> None:
+    def __init__(self, client: KeyValueStore | None = None, index: int = 0, count: int = 1) -> None:
         self.client, self.index, self.count = client, index, count
-        self.progress = 0  # how many of the points that every host passes this one has reached
+
+        # The watchdog reads these four.
+        self.progress = 0  # Every host passes the same points, and this counts those that this host has reached.
         self.training = False
-        self.patience = math.inf  # the seconds for work outside training that all are doing, such as compiling
-        self.error: Exception | None = None  # what this host is cleaning up after
+        self.patience = math.inf  # The seconds allowed for slow work outside training, such as compiling.
+        self.error: Exception | None = None  # The error that this host is cleaning up after.
+
         self._round = 0
         self._last_key: str | None = None
         self.names = self.gather(socket.gethostname())
@@ -27,14 +33,25 @@ class Hosts:
     def is_first(self) -> bool:
         return self.index == 0
 
+    @property
+    def store(self) -> KeyValueStore:
+        """The client, for code that runs only after joining a job."""
+        assert self.client is not None, "this process has joined a job"
+        return self.client
+
     def name(self, indices: Iterable[int]) -> str:
+        """Names hosts for a message, as in "Hosts 0 (node1), 3 (node4)"."""
         names = [f"{index} ({self.names[index]})" for index in sorted(indices)]
-        more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
-        return f"Host{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
+        noun = "Hosts" if len(names) > 1 else "Host"
+        more = f" and {len(names) - MAX_NAMED_HOSTS:,} more" if len(names) > MAX_NAMED_HOSTS else ""
+        return f"{noun} {', '.join(names[:MAX_NAMED_HOSTS])}{more}"
 
     @contextmanager
     def noting_error(self) -> Iterator[None]:
-        """Goes inside any cleanup, so that one which waits or fails can neither hold up an error nor replace it."""
+        """Records the first error for the watchdog.
+
+        Enter it after anything that cleans up, so that a cleanup can neither delay the error nor replace it.
+        """
         try:
             yield
         except Exception as error:
@@ -42,27 +59,33 @@ class Hosts:
             raise
 
     def gather(self, value: Any = None) -> dict[int, Any]:
-        """Waits for every host, and returns by host the JSON values that are not None."""
+        """Waits for every host, and returns their JSON values by host. A value of None is left out."""
         self.progress += 1
         if self.count == 1:
             return {} if value is None else {0: value}
         self._round += 1
-        folder = f"llmtrain/round/{self._round}/"
-        key = None if value is None else f"{folder}{self.index}"
+        prefix = f"llmtrain/round/{self._round}/"
+        key = None if value is None else f"{prefix}{self.index}"
         if key:
-            self.client.key_value_set(key, json.dumps(value))
-        self.client.wait_at_barrier("llmtrain", FOREVER_MS)
-        if self._last_key:  # every host has read it by now
-            self.client.key_value_delete(self._last_key)
+            self.store.key_value_set(key, json.dumps(value))
+        self.store.wait_at_barrier("llmtrain", FOREVER_MS)
+        if self._last_key:  # Every host has read the previous round by now.
+            self.store.key_value_delete(self._last_key)
         self._last_key = key
-        return self.read(folder)
+        return self.read(prefix)
 
     def from_first(self, value: Any) -> Any:
+        """Waits for every host, and returns host 0's JSON value."""
         return self.gather(value if self.is_first else None).get(0)
 
-    def read(self, folder: str) -> dict[int, Any]:
-        entries = self.client.key_value_dir_get(folder)
-        return dict(sorted((int(key.rpartition("/")[2]), json.loads(text)) for key, text in entries))
+    def post(self, prefix: str, value: Any) -> None:
+        """Sets this host's JSON value under `prefix`, without waiting for the others."""
+        self.store.key_value_set(f"{prefix}{self.index}", json.dumps(value), allow_overwrite=True)
 
-    def post(self, folder: str, value: Any) -> None:
-        self.client.key_value_set(f"{folder}{self.index}", json.dumps(value), allow_overwrite=True)
+    def read(self, prefix: str) -> dict[int, Any]:
+        """Returns the values that have been set under `prefix` so far, in the order of their hosts."""
+        values = {}
+        for key, text in self.store.key_value_dir_get(prefix):
+            _, _, host = key.rpartition("/")
+            values[int(host)] = json.loads(text)
+        return dict(sorted(values.items()))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from llmtrain.presets.errors import StoreUnavailable, UserError
 from llmtrain.trainer.cluster.hosts import Hosts
+from llmtrain.trainer.runtime import jax_internals
 from llmtrain.trainer.runtime.accelerators import visible_gpus
 
 LEAST_JOIN_SECONDS = 300
@@ -22,9 +23,13 @@ class Address(NamedTuple):
     hosts: int
     host_id: int
 
+    @property
+    def is_loopback(self) -> bool:
+        return self.coordinator.startswith(f"{LOOPBACK}:")
+
 
 def scheduler() -> str | None:
-    """What started this process as one of several. It looks at the environment, and calls nobody."""
+    """Names the scheduler that started this process as one of several. It only reads the environment."""
     get = os.environ.get
     if get("OMPI_COMM_WORLD_SIZE", "1") != "1":
         return "ompi"
@@ -38,67 +43,82 @@ def scheduler() -> str | None:
 
 
 def on_tpu_vm() -> bool:
-    """Only Google's metadata server can tell such a machine whether it is part of a pod."""
+    """Whether this is a Cloud TPU VM, which only Google's metadata server can tell whether it is part of a pod."""
     if not find_spec("libtpu") or os.environ.get("TPU_WORKER_HOSTNAMES"):
         return False
-    from jax._src import cloud_tpu_init
-
-    return cloud_tpu_init.running_in_cloud_tpu_vm and "TPU_SKIP_MDS_QUERY" not in os.environ
+    return jax_internals.has_tpu() and "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
 def join(place: Address | str, timeout: float) -> Hosts:
-    """`place` is an address, or the name of one of JAX's cluster detections. It must come before any device starts."""
+    """Joins the job at an address, or the job that the named scheduler started. It must come before devices start."""
     import jax
-    from jax._src.distributed import global_state  # JAX has no public way to its key-value store
-
-    from llmtrain.trainer.runtime import gloo
 
     if place == "kubernetes" and not find_spec("kubernetes"):
         raise UserError("Joining a Kubernetes job needs llmtrain[k8s] installed. To train alone, add --hosts 1.")
-    how: dict[str, Any] = {"cluster_detection_method": None if place == "kubernetes" else place}  # it has no name
-    local = isinstance(place, Address) and place.coordinator.startswith(f"{LOOPBACK}:")
-    if isinstance(place, Address):
-        how = dict(zip(("coordinator_address", "num_processes", "process_id"), place, strict=True))
-        how |= {"cluster_detection_method": "deactivate", "coordinator_bind_address": place[0] if local else None}
-    if local:
+    if isinstance(place, Address) and place.is_loopback:
         os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112
         jax.config.update("jax_check_proxy_envs", False)
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
-    patience = max(timeout, LEAST_JOIN_SECONDS)
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    join_seconds = max(timeout, LEAST_JOIN_SECONDS)
     try:
-        if place == "kubernetes" and "JAX_COORDINATOR_ADDRESS" not in os.environ:
-            how["coordinator_address"] = _first_pod(patience)
         jax.distributed.initialize(
-            initialization_timeout=int(patience),
-            heartbeat_timeout_seconds=int(timeout) + 60,  # after the watchdog, whose message is the clearer
-            **how,
+            initialization_timeout=int(join_seconds),
+            heartbeat_timeout_seconds=int(timeout) + 60,  # The watchdog comes first, since its message is clearer.
+            **_cluster_options(place, join_seconds),
         )
     except (ValueError, RuntimeError, OSError) as error:
         raise UserError(
             f"This host could not join the job: {str(error).rstrip('.')}. "
             "Give --coordinator, --hosts and --host-id, or --hosts 1 to train alone."
         ) from None
-    if local:
-        gloo.listen_on(LOOPBACK, global_state.client)
-    gloo.avoid_reduce_scatter()
-    gloo.name_programs_alike()
-    return Hosts(global_state.client, global_state.process_id, global_state.num_processes)
+    _leave_source_lines_out_of_programs()
+    state = jax_internals.distributed_state()
+    return Hosts(state.client, state.host_index, state.host_count)
 
 
-def _first_pod(patience: float) -> str:
-    """Its address, once its name resolves. JAX gives up within 56 s, and pulling an image can take longer."""
-    from jax._src.clusters.k8s_cluster import K8sCluster
+def _cluster_options(place: Address | str, join_seconds: float) -> dict[str, Any]:
+    """The arguments that tell `jax.distributed.initialize` where the other hosts are."""
+    if isinstance(place, Address):
+        return {
+            "cluster_detection_method": "deactivate",
+            "coordinator_address": place.coordinator,
+            "coordinator_bind_address": place.coordinator if place.is_loopback else None,
+            "num_processes": place.hosts,
+            "process_id": place.host_id,
+        }
+    if place != "kubernetes":
+        return {"cluster_detection_method": place}
+    # JAX's detection of Kubernetes has no name, so JAX has to pick it by itself.
+    if "JAX_COORDINATOR_ADDRESS" in os.environ:
+        return {}
+    return {"coordinator_address": _wait_for_first_pod(join_seconds)}
 
-    K8sCluster.is_env_present()  # which connects it to the API
-    address = K8sCluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
-    name, deadline = address.rpartition(":")[0], time.monotonic() + patience
+
+def _leave_source_lines_out_of_programs() -> None:
+    """Makes every host build the very same program, although their call stacks and file paths differ.
+
+    Hosts whose programs differ can wait for each other forever. CPU hosts tag their messages with the program's
+    fingerprint, and GPU hosts share out its autotuning.
+    """
+    import jax
+
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Without this, the cache could return a program that another job compiled with its source lines.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+
+
+def _wait_for_first_pod(seconds: float) -> str:
+    """Returns the first pod's address once its name resolves, which can take as long as pulling an image."""
+    address = jax_internals.kubernetes_coordinator(os.environ.get("JAX_COORDINATOR_PORT"))
+    name, _, _ = address.rpartition(":")
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(socket.gaierror):
             socket.getaddrinfo(name, None)
             return address
         time.sleep(1)
-    raise StoreUnavailable(  # for its exit code, which restarts the job
-        f"The job's first pod, {name}, had no address after {patience:,.0f} s. If it is slow to start, raise "
+    raise StoreUnavailable(  # Its exit code has the job restarted.
+        f"The job's first pod, {name}, had no address after {seconds:,.0f} s. If it is slow to start, raise "
         "run.timeout. A plain Job needs a headless Service with the name of its pods' subdomain."
     )
 
@@ -107,20 +127,22 @@ def share_gpus(hosts: Hosts) -> None:
     """Processes that see the same GPUs split them evenly. JAX alone would give a Slurm or MPI task just one."""
     import jax
 
-    seen = hosts.gather(visible_gpus())
-    gpus = seen[hosts.index]
+    gpus_by_host = hosts.gather(visible_gpus())
+    gpus = gpus_by_host[hosts.index]
     if "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return
-    if not gpus:
-        if list(hosts.names.values()).count(hosts.names[hosts.index]) == 1:
+    if not gpus:  # There may be GPUs all the same, as in a container without nvidia-smi.
+        hosts_on_this_machine = list(hosts.names.values()).count(hosts.names[hosts.index])
+        if hosts_on_this_machine == 1:
             jax.config.update("jax_cuda_visible_devices", "all")
         return
-    sharing = [host for host, theirs in seen.items() if theirs == gpus]
-    each, rest = divmod(len(gpus), len(sharing))
-    if rest and jax.config.jax_platforms != "cpu":  # type: ignore[attr-defined]
+    sharing = [host for host, theirs in gpus_by_host.items() if theirs == gpus]
+    per_host, left_over = divmod(len(gpus), len(sharing))
+    if left_over and jax.config.values["jax_platforms"] != "cpu":
         raise UserError(
             f"{len(sharing)} processes cannot share {len(gpus)} GPUs evenly. "
             "Start one for each machine or one for each GPU, or simulate devices with --devices."
         )
-    first = sharing.index(hosts.index) * each
-    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(first, first + each))) or "all")
+    first = sharing.index(hosts.index) * per_host
+    own_gpus = ",".join(str(number) for number in range(first, first + per_host))
+    jax.config.update("jax_cuda_visible_devices", own_gpus or "all")

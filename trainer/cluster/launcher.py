@@ -1,4 +1,8 @@
-"""Runs a job as several processes of this machine. Each holds a line to its launcher on standard input."""
+"""Runs a job as several processes of this machine.
+
+Each host's standard input is a socket to the launcher. The host sends its error through it, and either side learns
+from its closing that the other has ended.
+"""
 
 import fcntl
 import io
@@ -20,10 +24,22 @@ from llmtrain.presets.retry import retried_at
 from llmtrain.trainer.cluster.join import LOOPBACK, Address
 from llmtrain.trainer.cluster.signals import STOP_SIGNALS, on_stop_signals
 from llmtrain.trainer.cluster.watchdog import HOST_LOST
-from llmtrain.trainer.store.run_folder import Hold
+
+SIGNAL_EXIT = 128  # A process that a signal stops exits with this code plus the signal's number.
+STDIN, STDOUT, STDERR = 0, 1, 2
+LAST_LINES = 10  # of a failed host's output, to show with its error
+
+
+class Hold(NamedTuple):
+    """What a child process needs in order to work in a folder that its parent holds."""
+
+    descriptor: int
+    variables: dict[str, str]
 
 
 class Outcome(NamedTuple):
+    """How a job ended: its exit code, and the error to show if there is one."""
+
     code: int
     error: str | None = None
 
@@ -35,44 +51,46 @@ class _Host(NamedTuple):
 
 
 def run_local_hosts(command: Callable[[Address], list[str]], count: int, hold: Hold) -> Outcome:
-    """Returns once no process is left. The first host's standard output is this process's."""
+    """Runs `count` hosts, and returns once none is left. Host 0 writes to this process's standard output."""
     with socket.create_server((LOOPBACK, 0)) as free:
-        coordinator = f"{LOOPBACK}:{free.getsockname()[1]}"
+        _, port = free.getsockname()
+    coordinator = f"{LOOPBACK}:{port}"
     running: dict[socket.socket, _Host] = {}
     signals: list[int] = []
 
     def forward(number: int) -> None:
+        """The first signal asks the hosts to save and stop, and the second kills them."""
         for host in running.values():
             host.process.send_signal(signal.SIGKILL if signals else signal.SIGTERM)
         signals.append(number)
 
     with on_stop_signals(forward, once=False), ExitStack() as stack:
         for index in range(count):
-            line, their_end = map(stack.enter_context, socket.socketpair())
+            our_end, their_end = map(stack.enter_context, socket.socketpair())
             output = stack.enter_context(_scratch_file())
             arguments = command(Address(coordinator, count, index))
             process = subprocess.Popen(
                 arguments,
                 stdin=their_end.fileno(),
-                stdout=output if index else None,
+                stdout=None if index == 0 else output,
                 stderr=output,
-                pass_fds=[hold.descriptor],  # so the folder stays locked while any host lives
+                pass_fds=[hold.descriptor],  # The folder then stays locked while any host lives.
                 env=os.environ | hold.variables,
             )
             their_end.close()
             stack.callback(process.wait)
             stack.callback(process.kill)
-            running[line] = _Host(index, process, output)
+            running[our_end] = _Host(index, process, output)
             if signals:
-                return Outcome(128 + signals[0])
+                return Outcome(SIGNAL_EXIT + signals[0])
         outcome = _wait(running)
-    if signals and (outcome.code > 128 or outcome.code == HOST_LOST):
-        return Outcome(128 + signals[0], outcome.error and "Stopped without a new checkpoint.")
+    if signals and (outcome.code > SIGNAL_EXIT or outcome.code == HOST_LOST):
+        return Outcome(SIGNAL_EXIT + signals[0], "Stopped without a new checkpoint." if outcome.error else None)
     return outcome
 
 
 def _scratch_file() -> IO[bytes]:
-    """In memory where the system allows it, so that a host's last words outlast a full disk."""
+    """Opens a file for a host's early output. It is in memory where possible, so that a full disk loses nothing."""
     if not hasattr(os, "memfd_create"):
         return TemporaryFile("a+b")
     descriptor = os.memfd_create("output")
@@ -81,46 +99,54 @@ def _scratch_file() -> IO[bytes]:
 
 
 def _wait(running: dict[socket.socket, _Host]) -> Outcome:
+    """Returns as soon as one host fails, or when all have ended."""
     while True:
         ready, _, _ = select.select(running, [], [])
-        ended = [(running.pop(line), _reported(line)) for line in ready]
-        if reports := [report for _, report in ended if report]:
-            return reports[0]
-        outcomes = [_outcome(host) for host, _ in ended]
+        ended = [running.pop(connection) for connection in ready]
+        for connection in ready:
+            if report := _read_report(connection):
+                return report
+        outcomes = [_unreported_outcome(host) for host in ended]
         if failures := [outcome for outcome in outcomes if outcome.error]:
-            # JAX aborts the others when the first host dies.
-            return min(failures, key=lambda failure: "SIGABRT" in str(failure.error))
+            # JAX aborts the others when host 0 dies, so any other failure is more likely the cause.
+            causes = [failure for failure in failures if "SIGABRT" not in str(failure.error)]
+            return (causes or failures)[0]
         if not running:
             return outcomes[0]
 
 
-def _reported(line: socket.socket) -> Outcome | None:
-    with line.makefile() as said:
-        return Outcome(*json.loads(report)) if (report := said.readline()) else None
+def _read_report(connection: socket.socket) -> Outcome | None:
+    """Returns what the host sent with `tell_launcher`, or None if it ended without a report."""
+    with connection.makefile() as stream:
+        report = stream.readline()
+    return Outcome(*json.loads(report)) if report else None
 
 
-def _outcome(host: _Host) -> Outcome:
-    """Of a host that ended without a report."""
+def _unreported_outcome(host: _Host) -> Outcome:
     code = host.process.wait()
-    if code == 0 or code - 128 in STOP_SIGNALS:
+    if code == 0 or code - SIGNAL_EXIT in STOP_SIGNALS:
         return Outcome(code)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    host.output.seek(0)
-    last_words = host.output.read().decode(errors="replace").splitlines()[-10:]  # none, once it has its log
-    # An error before it joined the others keeps its exit code, which decides on a restart.
-    return Outcome(code if 1 < code < 128 else HOST_LOST, "\n  ".join([f"Host {host.number} {how}.", *last_words]))
+    host.output.seek(0)  # The file is empty once the host has moved its output to its log.
+    last_lines = host.output.read().decode(errors="replace").splitlines()[-LAST_LINES:]
+    message = "\n  ".join([f"Host {host.number} {how}.", *last_lines])
+    # An error from before the host joined the others keeps its exit code, which decides on a restart.
+    return Outcome(code if 1 < code < SIGNAL_EXIT else HOST_LOST, message)
 
 
 def die_with_launcher() -> None:
+    """Ends this host when its launcher ends, even by SIGKILL."""
+
     def watch() -> None:
-        os.read(0, 1)
+        os.read(STDIN, 1)  # The launcher never writes, so this returns when the socket closes.
         os._exit(HOST_LOST)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
 def tell_launcher(message: str, code: int) -> None:
-    os.write(0, json.dumps([code, message]).encode() + b"\n")
+    """Sends this host's error to its launcher, which shows it."""
+    os.write(STDIN, json.dumps(Outcome(code, message)).encode() + b"\n")
 
 
 class _Log(io.FileIO):
@@ -132,14 +158,21 @@ class _Log(io.FileIO):
 
 
 def move_output_to(log: Path, display: bool) -> None:
-    """Only a job that holds the run folder may write there, so output waits in a file of the launcher's until then."""
+    """Sends this host's output to `log`, beginning with what it has written so far.
+
+    Only a job that holds the run folder may write there, so until then the output waits in a file of the launcher's.
+    With `display`, `sys.stdout` keeps going to the terminal.
+    """
     sys.stdout.flush()
     retried_at(log, lambda: log.parent.mkdir(parents=True, exist_ok=True))
     with retried_at(log, lambda: _Log(log, "a")) as file:
-        file.write(os.pread(2, os.fstat(2).st_size, 0))
-        os.ftruncate(2, 0)
-        for descriptor in {1, 2} if display else {1, 2, sys.stdout.fileno()}:
+        file.write(os.pread(STDERR, os.fstat(STDERR).st_size, 0))
+        os.ftruncate(STDERR, 0)
+        descriptors = {STDOUT, STDERR}  # After joining, `sys.stdout` has a descriptor of its own.
+        if not display:
+            descriptors.add(sys.stdout.fileno())
+        for descriptor in descriptors:
             os.dup2(file.fileno(), descriptor)
-    sys.stderr = io.TextIOWrapper(_Log(2, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+    sys.stderr = io.TextIOWrapper(_Log(STDERR, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
     if not display:
         sys.stdout = sys.stderr

@@ -1,7 +1,8 @@
 """Ends every process of a job when one of them fails, dies or hangs, and says which one it was.
 
 A host that waits in a collective cannot be interrupted, so this runs in threads and ends the process from there.
-Time is counted in beats, so that a job which was suspended as a whole goes on.
+Every host posts a heartbeat each second. Time is counted in those beats and not by the clock, so that a job which was
+suspended as a whole carries on.
 """
 
 import os
@@ -17,21 +18,38 @@ from llmtrain.trainer.cluster.hosts import Hosts
 
 HOST_LOST = 5  # the exit code
 BEAT_SECONDS = 1.0
-SILENT_BEATS = 60
-JUDGES = 2  # host 0 may be the one that hangs
-SLOW_WORK_TIMEOUTS = 6
-CLEANUP_BEATS = 6  # how long a host's cleanup may keep its error from the others
-BEATS, ERRORS, FAILURES = "llmtrain/beat/", "llmtrain/error/", "llmtrain/failure/"
+SILENT_BEATS = 60  # A training host that misses this many is lost.
+JUDGES = 2  # This many hosts watch all the others, since host 0 may be the one that hangs.
+SLOW_WORK_TIMEOUTS = 6  # Slow work outside training, such as compiling, may take this many times run.timeout.
+CLEANUP_BEATS = 6  # A host's cleanup may delay the end of the job for this long.
+
+# The prefixes under which hosts post in the key-value store.
+BEATS = "llmtrain/beat/"
+ERRORS = "llmtrain/error/"  # A host has this Failure, and may still be cleaning up.
+FAILURES = "llmtrain/failure/"  # Every host is to end at once, with this message and exit code.
 
 
 class Failure(NamedTuple):
+    """An error as the user gets it. `may_be_echo` marks one that a lost host could have caused, as in a collective."""
+
     message: str
     code: int
-    may_be_echo: bool = False  # of a lost host, as the error of a collective is
+    may_be_echo: bool = False
+
+
+class Beat(NamedTuple):
+    """A host's heartbeat. `progress` and `training` are those of its `Hosts`."""
+
+    number: int
+    progress: int
+    training: bool
+
+
+NO_BEAT = Beat(number=-1, progress=0, training=False)
 
 
 class Watchdog:
-    """A host posts its error under ERRORS while it cleans up, and under FAILURES to end the job."""
+    """Watches the job from this host. `explain` words an error, and `report` shows the last message and exit code."""
 
     def __init__(
         self,
@@ -41,11 +59,11 @@ class Watchdog:
         report: Callable[[str, int], None],
     ) -> None:
         self.hosts, self.timeout, self.explain, self.report = hosts, timeout, explain, report
-        self._unanswered = 0
+        self._unanswered_beats = 0
         self._failing = False
         self._ending = threading.Lock()
         self._closed = threading.Event()
-        duties = (self._beat, self._await_answers, self._await_cleanup)
+        duties = (self._send_beats, self._watch_first_host, self._limit_cleanup)
         self._threads = [threading.Thread(target=duty, daemon=True) for duty in duties]
         for thread in self._threads:
             thread.start()
@@ -62,15 +80,15 @@ class Watchdog:
         if failure.may_be_echo and hosts.count > 1:
             self._end_if_a_host_is_lost()
         elif not hosts.is_first:
-            self._give_way(failure)
-        self._end(self._signed(failure, hosts.index), failure.code)
+            self._let_first_host_report(failure)
+        self._end(self._message_from(hosts.index, failure), failure.code)
 
-    def _signed(self, failure: Failure, host: int) -> str:
+    def _message_from(self, host: int, failure: Failure) -> str:
         if host == 0 and not failure.may_be_echo:
             return failure.message
         return f"{self.hosts.name([host])}: {failure.message}"
 
-    def _give_way(self, failure: Failure) -> None:
+    def _let_first_host_report(self, failure: Failure) -> None:
         """An error that all hosts have is the first host's to report, once it has freed the run's folder."""
         with suppress(RuntimeError):
             self.hosts.post(ERRORS, failure)
@@ -84,87 +102,113 @@ class Watchdog:
             before = hosts.read(BEATS)
             time.sleep(5 * BEAT_SECONDS)
             silent = [host for host, beat in hosts.read(BEATS).items() if beat == before.get(host)]
-        except RuntimeError:  # the store went with the first host
+        except RuntimeError:  # The store runs in host 0, so that host is gone.
             silent = [0]
         self._end_if_a_host_has_erred()
         if silent:
             self._end(f"{hosts.name(silent)} stopped answering.", HOST_LOST)
 
     def _end_if_a_host_has_erred(self) -> None:
-        """Its error is then the cause of a silence, a stall or a broken collective."""
+        """An error that a host has posted is the real cause of a silence, a stall or a broken collective."""
         with suppress(RuntimeError):
             for host, posted in self.hosts.read(ERRORS).items():
                 failure = Failure(*posted)
-                self._end(self._signed(failure, host), failure.code)
+                self._end(self._message_from(host, failure), failure.code)
 
-    def _end(self, message: str, code: int, tell: bool = True) -> NoReturn:
-        self._ending.acquire()
+    def _end(self, message: str, code: int, tell_others: bool = True) -> NoReturn:
+        self._ending.acquire()  # It is never released, so only the first thread to get here reports.
         try:
             self.report(message, code)
-            if tell:
+            if tell_others:
                 self.hosts.post(FAILURES, [message, code])
             if self.hosts.is_first:
-                time.sleep(3 * BEAT_SECONDS)  # the store is in this process, and the others have yet to read it
+                time.sleep(3 * BEAT_SECONDS)  # The store is in this process, and the others have yet to read it.
         finally:
             os._exit(code)
 
-    def _beat(self) -> None:
-        hosts, judge = self.hosts, Judge(self.hosts, self.timeout)
-        for beat in count():
-            with suppress(RuntimeError):  # which leaves the beat unanswered
-                hosts.post(BEATS, [beat, hosts.progress, hosts.training])
-                if hosts.error and not (own := self.explain(hosts.error)).may_be_echo:
-                    hosts.post(ERRORS, own)
-                for message, code in hosts.read(FAILURES).values():
-                    self._end(message, code, tell=False)
-                if hosts.index < JUDGES and (verdict := judge.verdict(hosts.read(BEATS))):
-                    self._end_if_a_host_has_erred()
-                    self._end(verdict, HOST_LOST)
-                self._unanswered = 0
+    def _send_beats(self) -> None:
+        judge = Judge(self.hosts, self.timeout) if self.hosts.index < JUDGES else None
+        for number in count():
+            with suppress(RuntimeError):  # The store did not answer, which `_watch_first_host` counts.
+                self._beat(number, judge)
+                self._unanswered_beats = 0
             if self._closed.wait(BEAT_SECONDS):
                 return
 
-    def _await_answers(self) -> None:
-        while not self._closed.wait(BEAT_SECONDS):
-            self._unanswered += 1
-            if self._unanswered > min(self.timeout, SILENT_BEATS) + 1 and not self.hosts.is_first:
-                self._end(f"{self.hosts.name([0])} stopped answering.", HOST_LOST, tell=False)
+    def _beat(self, number: int, judge: "Judge | None") -> None:
+        hosts = self.hosts
+        hosts.post(BEATS, Beat(number, hosts.progress, hosts.training))
+        if hosts.error:
+            failure = self.explain(hosts.error)
+            if not failure.may_be_echo:
+                hosts.post(ERRORS, failure)
+        for message, code in hosts.read(FAILURES).values():
+            self._end(message, code, tell_others=False)
+        if judge:
+            beats = {host: Beat(*fields) for host, fields in hosts.read(BEATS).items()}
+            if verdict := judge.verdict(beats):
+                self._end_if_a_host_has_erred()
+                self._end(verdict, HOST_LOST)
 
-    def _await_cleanup(self) -> None:
-        """A lone host keeps nobody waiting, and its cleanup finishes the save in progress."""
+    def _watch_first_host(self) -> None:
+        """This needs a thread of its own, because a call to the store blocks while host 0 is frozen."""
+        while not self._closed.wait(BEAT_SECONDS):
+            self._unanswered_beats += 1
+            if self._unanswered_beats > min(self.timeout, SILENT_BEATS) + 1 and not self.hosts.is_first:
+                self._end(f"{self.hosts.name([0])} stopped answering.", HOST_LOST, tell_others=False)
+
+    def _limit_cleanup(self) -> None:
+        """Ends the job if this host takes too long to clean up after an error."""
+        if self.hosts.count == 1:  # A lone host keeps nobody waiting, and its cleanup finishes the save in progress.
+            return
         beats = 0
-        while self.hosts.count > 1 and not self._closed.wait(BEAT_SECONDS):
-            if self.hosts.error and not self._failing and (beats := beats + 1) >= CLEANUP_BEATS:
-                self.fail(self.hosts.error)
+        while not self._closed.wait(BEAT_SECONDS):
+            if self.hosts.error and not self._failing:
+                beats += 1
+                if beats >= CLEANUP_BEATS:
+                    self.fail(self.hosts.error)
 
 
 class Judge:
-    """Takes each host's [beat, progress, whether it is training], once a beat."""
+    """Finds hosts that are silent, whose beats have stopped, and hosts that are stalled, whose progress has."""
 
     def __init__(self, hosts: Hosts, timeout: float) -> None:
         self.hosts, self.timeout = hosts, timeout
-        self.last: dict[int, list[int]] = {}
-        self.silent: Counter[int] = Counter()
-        self.stalled = 0
-        self.state: tuple[int, bool] | None = None
+        self._last_beats: dict[int, Beat] = {}
+        self._silent_for: Counter[int] = Counter()
+        self._last_stall: tuple[int, bool] | None = None
+        self._stalled_for = 0
 
-    def verdict(self, beats: dict[int, list[int]]) -> str | None:
-        name, everyone = self.hosts.name, range(self.hosts.count)
-        now = {host: beats.get(host, [-1, 0, False]) for host in everyone}
-        last, self.last = self.last, now
-        self.silent = Counter({host: self.silent[host] + 1 for host in last if now[host] == last[host]})
-        # Tracing a large model can keep a host's threads from running, so it gets longer outside training.
-        limits = {True: min(self.timeout, SILENT_BEATS), False: self.timeout}
-        if lost := [host for host, beats in self.silent.items() if beats >= limits[bool(now[host][2])]]:
-            return f"{name(lost)} stopped answering."
+    def verdict(self, posted: dict[int, Beat]) -> str | None:
+        """Takes each host's latest beat, once a beat. Returns why the job must end, if it must."""
+        beats = {host: posted.get(host, NO_BEAT) for host in range(self.hosts.count)}
+        return self._judge_silence(beats) or self._judge_progress(beats)
 
-        least = min(progress for _, progress, _ in now.values())
-        behind = [host for host in everyone if now[host][1] == least]
-        waiting = len(behind) < len(everyone) or all(training for *_, training in now.values())
-        limit = self.timeout if waiting else self.hosts.patience
-        state = least, waiting
-        self.stalled, self.state = self.stalled + 1 if state == self.state else 0, state
-        if self.stalled <= limit + 1:  # a silent host, which stalls the rest, is named first
+    def _judge_silence(self, beats: dict[int, Beat]) -> str | None:
+        lost = []
+        for host, beat in beats.items():
+            if beat != self._last_beats.get(host):
+                self._silent_for[host] = 0
+                continue
+            self._silent_for[host] += 1
+            # Tracing a large model can keep a host's threads from running, so it gets longer outside training.
+            limit = min(self.timeout, SILENT_BEATS) if beat.training else self.timeout
+            if self._silent_for[host] >= limit:
+                lost.append(host)
+        self._last_beats = beats
+        return f"{self.hosts.name(lost)} stopped answering." if lost else None
+
+    def _judge_progress(self, beats: dict[int, Beat]) -> str | None:
+        least_progress = min(beat.progress for beat in beats.values())
+        behind = [host for host, beat in beats.items() if beat.progress == least_progress]
+        all_are_level = len(behind) == len(beats)
+        in_slow_work = all_are_level and not all(beat.training for beat in beats.values())
+        limit = self.hosts.patience if in_slow_work else self.timeout
+
+        stall = least_progress, in_slow_work
+        self._stalled_for = self._stalled_for + 1 if stall == self._last_stall else 0
+        self._last_stall = stall
+        if self._stalled_for <= limit + 1:  # The extra beat lets a silent host, which stalls the rest, be named first.
             return None
-        who = f"{name(behind)} made no" if len(behind) < len(everyone) or len(everyone) == 1 else "No host made"
+        who = "No host made" if all_are_level and len(beats) > 1 else f"{self.hosts.name(behind)} made no"
         return f"{who} progress for {limit:g} seconds. If that is no fault, raise run.timeout."

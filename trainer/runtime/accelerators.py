@@ -1,4 +1,4 @@
-"""Finds a machine's accelerators without JAX's plugins, and refuses to take the CPU for one that does not start."""
+"""Finds a machine's accelerators without JAX's plugins, and refuses to fall back to the CPU if they do not start."""
 
 import logging
 import os
@@ -9,49 +9,77 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.runtime import jax_internals
 
 SYSTEM = Path("/")
 LEAST_DRIVER = 580  # for CUDA 13, which the cuda extra installs
 USE_THE_CPU = "To use the CPU all the same, set JAX_PLATFORMS=cpu."
+NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"  # how a GPU shows on the PCI bus
+
+# JAX tries to start its devices once, and from then on offers the CPU. A later call must refuse as the first one did.
+_refusal: str | None = None
 
 
 def visible_gpus() -> list[str]:
-    """A name for each that no other GPU in the cluster has, found without starting them."""
+    """Names the GPUs that this process may use, without starting them. No two GPUs in a cluster share a name."""
     gpus = [line for line in _nvidia_smi("-L") if line.startswith("GPU ")]
-    if not gpus or (chosen := _chosen_gpus()) is None:
+    chosen = _chosen_gpus()
+    if not gpus or chosen is None:
         return gpus
     return [f"{entry} from {gpus[0]}" for entry in chosen]
 
 
-def start_platform() -> str:
-    """Starts JAX's devices. When a plugin is missing or does not load, JAX only logs that and takes the CPU."""
-    import jax
-    from jax._src import hardware_utils
+def will_use_accelerator() -> bool:
+    """Says, without starting any device, whether this process is to compute on a GPU or a TPU."""
+    return not _cpu_is_chosen() and (jax_internals.has_tpu() or _has_gpu())
 
-    has_tpu = hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
-    asked = jax.config.jax_platforms or ""  # type: ignore[attr-defined]
-    if not asked and not has_tpu and _chosen_gpus() == []:
-        jax.config.update("jax_platforms", asked := "cpu")
-    logger, failure = logging.getLogger("jax._src.xla_bridge"), None
-    with _held_back(logger) as records:
+
+def start_platform() -> str:
+    """Starts JAX's devices unless they have started, and returns "cpu", "gpu" or "tpu"."""
+    import jax
+
+    global _refusal
+    if not jax_internals.devices_have_started():
+        _refusal = _start_devices()
+    elif _cpu_is_chosen():
+        _refusal = None
+    if _refusal:
+        raise UserError(f"{_refusal} {USE_THE_CPU}")
+    return jax.default_backend()
+
+
+def _start_devices() -> str | None:
+    """Returns what went wrong, if anything. When a plugin is missing or does not load, JAX silently takes the CPU."""
+    import jax
+
+    if not _chosen_platforms() and not jax_internals.has_tpu() and _chosen_gpus() == []:
+        jax.config.update("jax_platforms", "cpu")
+    logger, platform, failure = jax_internals.plugin_logger(), None, None
+    with _warnings_held_back(logger) as records:
         try:
             platform = jax.default_backend()
-        except (RuntimeError, AssertionError) as error:  # the second, if JAX_PLATFORMS leaves no platform at all
-            platform, failure = "none", _one_line(error) or f"JAX_PLATFORMS={asked} finds no device"
-    if platform not in ("cpu", "none"):
+        except (RuntimeError, AssertionError) as error:  # JAX asserts that JAX_PLATFORMS leaves it a platform.
+            failure = _one_line(error) or f"JAX_PLATFORMS={_chosen_platforms()} finds no device"
+    if platform not in ("cpu", None):
         for record in records:
             logger.handle(record)
-        return platform
-    if not asked.startswith("cpu"):
-        logged = [each.exc_info[1] if each.exc_info else each.getMessage() for each in records if _is_failure(each)]
-        cause = _one_line(logged[0]) if logged else failure
-        if has_tpu:
-            raise UserError(f"This machine has a TPU, but {_tpu_trouble(cause)} {USE_THE_CPU}")
-        if _has_gpu():
-            raise UserError(f"This machine has an NVIDIA GPU, but {_gpu_trouble(cause)} {USE_THE_CPU}")
-    if failure:
-        raise UserError(f"JAX cannot start its devices: {failure}. {USE_THE_CPU}")
-    return platform
+        return None
+    if will_use_accelerator():
+        cause = _plugin_failure(records) or failure
+        if jax_internals.has_tpu():
+            return f"This machine has a TPU, but {_tpu_trouble(cause)}"
+        return f"This machine has an NVIDIA GPU, but {_gpu_trouble(cause)}"
+    return f"JAX cannot start its devices: {failure}." if failure else None
+
+
+def _chosen_platforms() -> str:
+    import jax
+
+    return jax.config.jax_platforms or ""  # type: ignore[attr-defined]
+
+
+def _cpu_is_chosen() -> bool:
+    return _chosen_platforms().startswith("cpu")
 
 
 def _tpu_trouble(cause: str | None) -> str:
@@ -78,7 +106,7 @@ def _gpu_trouble(cause: str | None) -> str:
 
 
 def _has_gpu() -> bool:
-    """A scheduler hides the GPUs that a job was not given, by denying access to their device files."""
+    """Whether the job has a GPU, even a broken one. A scheduler hides others by denying access to their files."""
     if _chosen_gpus() == []:
         return False
     if visible_gpus() or any(os.access(node, os.R_OK | os.W_OK) for node in SYSTEM.glob("dev/nvidia[0-9]*")):
@@ -86,16 +114,20 @@ def _has_gpu() -> bool:
     # A driver that is installed but not loaded, as after an update of the kernel, leaves only the card to be seen.
     if not shutil.which("nvidia-smi") or (SYSTEM / "proc/driver/nvidia").exists():
         return False
-    return any(
-        (card / "vendor").read_text().startswith("0x10de") and (card / "class").read_text().startswith("0x03")
-        for card in SYSTEM.glob("sys/bus/pci/devices/*")
-    )
+    return any(_is_nvidia_gpu(card) for card in SYSTEM.glob("sys/bus/pci/devices/*"))
+
+
+def _is_nvidia_gpu(card: Path) -> bool:
+    vendor, pci_class = (card / "vendor").read_text(), (card / "class").read_text()
+    return vendor.startswith(NVIDIA_VENDOR) and pci_class.startswith(DISPLAY_CLASS)
 
 
 def _chosen_gpus() -> list[str] | None:
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    """The entries of CUDA_VISIBLE_DEVICES, or None if it is not set. Slurm writes NoDevFiles for no GPU."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
         return None
-    return [entry for entry in chosen.split(",") if entry.strip() not in ("", "-1", "NoDevFiles")]  # Slurm's "none"
+    return [entry for entry in chosen.split(",") if entry.strip() not in ("", "-1", "NoDevFiles")]
 
 
 def _nvidia_smi(*options: str) -> list[str]:
@@ -104,8 +136,13 @@ def _nvidia_smi(*options: str) -> list[str]:
     return subprocess.run(["nvidia-smi", *options], capture_output=True, text=True).stdout.splitlines()
 
 
-def _is_failure(record: logging.LogRecord) -> bool:
-    return record.getMessage().startswith("Jax plugin configuration error")
+def _plugin_failure(records: list[logging.LogRecord]) -> str | None:
+    for record in filter(jax_internals.is_plugin_failure, records):
+        if record.exc_info:
+            _, error, _ = record.exc_info
+            return _one_line(error)
+        return _one_line(record.getMessage())
+    return None
 
 
 def _one_line(error: object) -> str:
@@ -113,8 +150,8 @@ def _one_line(error: object) -> str:
 
 
 @contextmanager
-def _held_back(logger: logging.Logger) -> Iterator[list[logging.LogRecord]]:
-    """Its warnings and errors, which come with tracebacks."""
+def _warnings_held_back(logger: logging.Logger) -> Iterator[list[logging.LogRecord]]:
+    """Collects the logger's warnings and errors in place of showing them, since they come with tracebacks."""
     records: list[logging.LogRecord] = []
 
     def passes(record: logging.LogRecord) -> bool:

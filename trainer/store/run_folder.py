@@ -9,25 +9,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from llmtrain.presets.errors import UserError, describe, naming
 from llmtrain.presets.paths import cache_folder, local_path
 from llmtrain.presets.remote import limit_waits
 from llmtrain.presets.retry import REQUEST_SECONDS, may_pass, retried, retried_at, unavailable
+from llmtrain.trainer.cluster.launcher import Hold
 from llmtrain.trainer.store import bucket
 from llmtrain.trainer.store.folder_lock import LOCK, FolderTaken, lock_folder
 
 HOLDER_VARIABLE = "LLMTRAIN_FOLDER_HOLDER"  # a launcher sets it for its hosts
 UPLOAD_SECONDS = 30.0
 PARTING_SECONDS = 4.0  # how long the last requests to a bucket may hold up an error's report
-
-
-class Hold(NamedTuple):
-    """What a child process needs in order to work in a folder that its parent holds."""
-
-    descriptor: int
-    variables: dict[str, str]
 
 
 class RunFolder:

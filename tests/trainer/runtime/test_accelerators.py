@@ -24,14 +24,15 @@ def initialize():
 """
 START = """
 import sys
-from jax._src import hardware_utils
 from llmtrain.presets.errors import UserError
+from llmtrain.trainer.runtime import jax_internals
 from llmtrain.trainer.runtime.devices import local_devices
-hardware_utils.num_available_tpu_chips_and_device_id = lambda: (int(sys.argv[1]), None)
-try:
-    print(local_devices(1))
-except UserError as error:
-    print(error)
+jax_internals.has_tpu = lambda: int(sys.argv[1]) > 0
+for _ in range(2):
+    try:
+        print(local_devices(1))
+    except UserError as error:
+        print(error)
 """
 
 
@@ -47,10 +48,13 @@ def machine_with_a_gpu(driver="535.104.05", plugin=None):
 
 
 def start(variables, tpu_chips=0):
+    """Returns what starting the devices gives, which must be the same the second time."""
     command = [sys.executable, "-c", START, str(tpu_chips)]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True)
     assert "Traceback" not in result.stderr
-    return result.stdout
+    first, second = result.stdout.splitlines()
+    assert first == second
+    return first
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_a_gpu_that_does_not_start_is_refused_with_its_cause(driver, plugin, wor
 
 @pytest.mark.parametrize("choice", [{"JAX_PLATFORMS": "cpu"}, {"CUDA_VISIBLE_DEVICES": ""}])
 def test_the_cpu_can_still_be_chosen(choice):
-    assert start(machine_with_a_gpu(plugin=FAILS_TO_START) | choice) == "(1, 'cpu')\n"
+    assert start(machine_with_a_gpu(plugin=FAILS_TO_START) | choice) == "(1, 'cpu')"
 
 
 @pytest.mark.parametrize(("platforms", "words"), [("", "Install llmtrain[tpu]"), ("tpu,cpu", "libtpu.so")])
