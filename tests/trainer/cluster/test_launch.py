@@ -1,6 +1,7 @@
 """The parts of a launch that need no second process."""
 
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,12 +11,11 @@ from helpers import plan_for, sizes
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmtrain.cli import launch
 from llmtrain.cli.hosts import find_place
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.cluster.watchdog import Judge
+from llmtrain.trainer.cluster.watchdog import Beat, Judge
 from llmtrain.trainer.plan.host_rows import batch_parts
-from llmtrain.trainer.runtime import compile_cache
-from llmtrain.trainer.runtime.compile_cache import ProgramStore
 from llmtrain.trainer.step import Trainer
 
 
@@ -51,7 +51,7 @@ def test_a_wrong_address_is_refused(flags):
 def first_verdict(beat_of, timeout=100):
     """The second of the first verdict on three hosts, and its text."""
     judge = Judge(SimpleNamespace(count=3, patience=300, name=lambda hosts: f"Host {list(hosts)}"), timeout)
-    verdicts = ((now, judge.verdict({host: beat_of(host, now) for host in range(3)})) for now in range(400))
+    verdicts = ((now, judge.verdict({host: Beat(*beat_of(host, now)) for host in range(3)})) for now in range(400))
     return next(((now, verdict[:30]) for now, verdict in verdicts if verdict), None)
 
 
@@ -88,25 +88,29 @@ def test_the_planned_rows_are_those_that_the_devices_hold(order, count, hosts, s
         assert own == sorted({row * parts // len(rows) for device in devices for row in rows[held[device][0]]})
 
 
-def test_the_compile_cache_mends_itself_and_keeps_to_its_size(monkeypatch):
-    store = ProgramStore(Path("cache"), "one CPU")
-    store.put("a", b"x" * 100)
-    assert (store.get("a"), ProgramStore(Path("cache"), "another CPU").get("a")) == (b"x" * 100, None)
-    (entry,) = Path("cache").iterdir()
-    entry.write_bytes(entry.read_bytes()[:50])
-    assert store.get("a") is None
-    store.put("a", b"y" * 100)
-    assert store.get("a") == b"y" * 100
-
-    monkeypatch.setattr(compile_cache, "MAX_BYTES", 250)
-    Path("cache/notes.txt").write_text("not ours" * 100)
-    store.put("b", b"z" * 100)
-    for path in Path("cache").iterdir():
-        os.utime(path, (0, 0))
-    store.get("a")
-    store.put("c", b"z" * 100)
-    assert [key for key in "abc" if store.get(key)] == ["a", "c"] and Path("cache/notes.txt").exists()
-
-    blocked = ProgramStore(Path("cache/notes.txt/cache"), "")
-    blocked.put("a", b"x")
-    assert blocked.get("a") is None
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc takes the request")
+@pytest.mark.parametrize(
+    ("words", "variables", "device_file", "restarts"),
+    [
+        ("train", {}, None, True),
+        ("eval", {"JAX_PLATFORMS": ""}, "nvidiactl", True),  # a container that was given no GPU
+        ("generate", {}, None, False),
+        ("train", {"GLIBC_TUNABLES": ""}, None, False),
+        ("train", {}, "nvidia0", False),
+        ("train", {}, "accel0", False),
+        ("eval", {}, "vfio/0", False),
+        ("train", {"JAX_PLATFORMS": "cuda"}, None, False),
+        ("train", {"JAX_PLATFORMS": "cpu"}, "nvidia0", True),
+        ("train", {"CUDA_VISIBLE_DEVICES": ""}, "nvidia0", True),
+        ("train --devices 2", {"JAX_PLATFORMS": "cuda"}, "nvidia0", True),
+        ("train --devices=2", {}, "accel0", True),
+    ],
+)
+def test_only_a_job_on_cpus_restarts_for_huge_pages(monkeypatch, words, variables, device_file, restarts):
+    Path("dev/vfio").mkdir(parents=True)
+    if device_file:
+        Path("dev", device_file).touch()
+    monkeypatch.setattr(launch, "DEVICE_FILES", Path("dev"))
+    monkeypatch.setattr(launch, "find_spec", lambda name: "installed")
+    monkeypatch.setattr(os, "environ", dict(variables))
+    assert launch._needs_huge_pages(words.split()) == restarts
