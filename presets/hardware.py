@@ -13,7 +13,7 @@ import yaml
 from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError, suggest
 
-GPU_MEMORY_SHARE = 0.9  # the fraction of a GPU's memory that XLA gets; the driver and NCCL need the rest
+GPU_MEMORY_FRACTION = 0.9  # the fraction of a GPU's memory that XLA gets; the driver and NCCL need the rest
 MAX_DEVICES = 65_536
 
 
@@ -37,7 +37,7 @@ class Chip:
 
     @property
     def capacity(self) -> int:
-        return self.memory if self.torus else int(self.memory * GPU_MEMORY_SHARE)
+        return self.memory if self.torus else int(self.memory * GPU_MEMORY_FRACTION)
 
 
 @dataclass(frozen=True)

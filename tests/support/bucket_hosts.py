@@ -9,10 +9,11 @@ from saved_states import ODD_PARTS, odd_names, save_prune_and_read
 
 from llmtrain.trainer.cluster.hosts import Hosts
 from llmtrain.trainer.cluster.join import Address, join
+from llmtrain.trainer.runtime.devices import simulate_devices
 from llmtrain.trainer.store.run_folder import RunFolder
 
-jax.config.update("jax_num_cpu_devices", 1)
 joined = join(Address(sys.argv[1], 2, int(sys.argv[2])), 60)
+simulate_devices(2)
 joined.client.wait_at_barrier("all have read", 60_000)
 joined.client.key_value_delete("llmtrain/round/")
 joined.client.wait_at_barrier("all have cleared", 60_000)
