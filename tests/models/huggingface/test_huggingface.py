@@ -71,7 +71,7 @@ def test_presets_have_the_exact_counts_of_the_released_weights():
     counts = {"deepseek3-671b": 671_026_404_352, "llama3-70b": 70_553_706_496, "qwen3-30b-a3b": 30_532_122_624}
     assert {name: all_parameters(parameters(name)) for name in counts} == counts
     for name, billions in {"deepseek3-671b": 37.55, "llama3-8b": 8.03, "llama3-70b": 70.55}.items():
-        assert round(active_parameters(preset(name), parameters(name)) / 1e9, 2) == billions
+        assert round(active_parameters(parameters(name)) / 1e9, 2) == billions
 
 
 @pytest.mark.parametrize("name", shipped_presets("models"))
