@@ -1,7 +1,6 @@
 """The settings that keep experts balanced, where the user has not chosen them. docs/models.md has the measurements."""
 
 from collections.abc import Collection
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,7 +14,8 @@ TINY_PRESETS = {"sigmoid": "deepseek3-tiny", "softmax": "mixtral-tiny"}
 
 def balance_tiny_model(settings: Settings, chosen: Collection[str]) -> None:
     """A tiny model with experts takes the values of the tiny preset that has its kind of router."""
-    if (model := _model(settings)) and model.moe and model.width <= TINY_WIDTH:
+    model = _model(settings)
+    if model and model.moe and model.width <= TINY_WIDTH:
         preset = ModelConfig.model_validate(load_preset(TINY_PRESETS[model.moe.scoring])["model"])
         _copy(preset, settings, chosen)
 
@@ -28,18 +28,19 @@ def keep_balancing(settings: Settings, stored: Settings, chosen: Collection[str]
         _copy(was, settings, chosen)
 
 
-def _router_shape(model: ModelConfig) -> tuple[Any, ...] | None:
+def _router_shape(model: ModelConfig) -> tuple[int, int, str] | None:
     return (model.width, model.moe.experts, model.moe.scoring) if model.moe else None
 
 
 def _model(settings: Settings) -> ModelConfig | None:
     try:
         return ModelConfig.model_validate(settings.get("model"))
-    except ValidationError:  # which the validation of all the settings will explain
+    except ValidationError:  # the validation of all the settings reports this later
         return None
 
 
 def _copy(source: ModelConfig, settings: Settings, chosen: Collection[str]) -> None:
+    """Copies the balancing settings of `source` into `settings`, apart from the keys that were `chosen`."""
     assert source.moe
     model = settings["model"]
     if "model.init_std" not in chosen:

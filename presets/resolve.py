@@ -50,7 +50,7 @@ def _layers(presets: Sequence[str], overrides: Sequence[str], stored: Settings, 
     shipped = shipped_presets()
     files = [Layer(load_preset(name), "shipped" if name in shipped else "file") for name in presets]
     named = [file.settings.pop("default_model") for file in files if "default_model" in file.settings]
-    default_model = [DEFAULT_MODEL, *named][-1] or DEFAULT_MODEL
+    default_model = named[-1] if named and named[-1] else DEFAULT_MODEL
     # A rule file comes first, so that it never undoes another override.
     ordered = sorted(overrides, key=lambda text: not text.startswith("custom_mesh_and_rule="))
     return [
@@ -81,7 +81,7 @@ def default_rules() -> tuple[tuple[str, tuple[str, ...]], ...]:
 def _apply(merged: Settings, layer: Layer, base_model: Settings | None = None) -> None:
     if rule_file := layer.settings.get("custom_mesh_and_rule"):
         _apply(merged, Layer(load_rule_file(str(rule_file)), "file"))
-    if layer.is_whole_model:  # nothing of the previous one stays
+    if layer.is_whole_model:  # nothing of the previous model stays
         merged["model"] = escaped(base_model or Config().model.model_dump())
     if layer.origin != "override" and isinstance(axes := layer.settings.get("mesh_axes"), list):
         for section in ("parallelism", "dcn_parallelism"):  # a new mesh: earlier sizes stay for the axes it has too
@@ -103,7 +103,10 @@ def _set(section: Settings, key: str, value: Any) -> None:
 
 
 def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items() if hasattr(settings, "items") else ():
+    """Each value with its dotted key. Anything but a mapping, as a user's file may hold, gives nothing."""
+    if not hasattr(settings, "items"):
+        return
+    for name, value in settings.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{name}.")
         else:

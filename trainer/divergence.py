@@ -8,7 +8,7 @@ from llmtrain.trainer.metrics import Metrics
 RECENT_STEPS, UNSOUND_LIMIT = 20, 10
 LOSS_FACTOR = 2  # over the loss of guessing, or the first step's if that is higher
 SPIKE_NATS = 1.0  # above the usual loss
-FALL_SHARE, RISE_SHARE = 0.5, 0.01  # how far the usual loss moves towards a step's
+FALL_FRACTION, RISE_FRACTION = 0.5, 0.01  # how far the usual loss moves towards a step's
 
 
 class DivergenceCheck:
@@ -25,7 +25,7 @@ class DivergenceCheck:
         self._recent: deque[str | None] = deque(maxlen=RECENT_STEPS)  # each step's fault
 
     def fault(self, metrics: Metrics) -> str | None:
-        """None for a sound step."""
+        """What is wrong with the step, or None if it is sound."""
         if metrics["skipped"]:
             return "the loss or the gradient was not finite"
         limit = LOSS_FACTOR * max(self.guessing, self.first_loss or 0)
@@ -40,16 +40,18 @@ class DivergenceCheck:
     def add(self, metrics: Metrics) -> None:
         if self.first_loss is None and not metrics["skipped"] and metrics["scored_tokens"]:
             self.first_loss = metrics["loss"]
-        self._recent.append(fault := self.fault(metrics))
+        fault = self.fault(metrics)
+        self._recent.append(fault)
         self.skipped += metrics["skipped"]
-        self.any_sound |= not fault
+        if not fault:
+            self.any_sound = True
         if not fault and metrics["scored_tokens"]:
             usual = self.usual_loss or metrics["loss"]
             gap = metrics["loss"] - usual
-            self.usual_loss = usual + gap * (RISE_SHARE if gap > 0 else FALL_SHARE)
+            self.usual_loss = usual + gap * (RISE_FRACTION if gap > 0 else FALL_FRACTION)
 
     def verdict(self, has_ended: bool = False) -> str | None:
-        """Why the run has diverged, if it has. One that has ended cannot wait to see more steps."""
+        """Why the run has diverged, if it has. A run that has ended is judged on the steps that it has."""
         faults = [fault for fault in self._recent if fault]
         if len(faults) >= UNSOUND_LIMIT or (has_ended and 2 * len(faults) > len(self._recent)):
             return f"in {len(faults)} of the last {len(self._recent)} steps, {faults[-1]}"

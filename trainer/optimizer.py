@@ -24,7 +24,7 @@ def learning_rate(schedules: Sequence[RateSchedule], step: Array) -> Array:
     rate = rates(step)
     for before, schedule in pairwise(schedules):
         reached = rates(schedule.after_step)
-        if schedule.peak < before.peak:  # which is asked for to end a spike, so it holds at once
+        if schedule.peak < before.peak:  # a user lowers the peak to end a spike, so the lower rate applies at once
             in_proportion = reached * (schedule.peak / before.peak)
             reached = jnp.clip(_plain_rates(schedule)(schedule.after_step), in_proportion, reached)
         rates = _rates_from(reached, schedule)
@@ -33,7 +33,7 @@ def learning_rate(schedules: Sequence[RateSchedule], step: Array) -> Array:
 
 
 def _plain_rates(schedule: RateSchedule) -> Rates:
-    """The peak at the last warm-up step, and the floor at the last step."""
+    """The rate reaches its peak at the last warm-up step, and its floor at the last step."""
     peak, warmup = schedule.peak, schedule.warmup_steps
     decay = max(schedule.steps - warmup, 1)
     if schedule.shape == "cosine":
@@ -45,7 +45,7 @@ def _plain_rates(schedule: RateSchedule) -> Rates:
 
 
 def _rates_from(reached: Array, schedule: RateSchedule) -> Rates:
-    """From below, the rate climbs to the schedule. From above, its excess fades until the last step."""
+    """Joins `schedule` from the rate `reached`. A lower rate climbs to it, and a higher one nears it until the end."""
     plain, steps_left = _plain_rates(schedule), max(schedule.steps - schedule.after_step, 1)
     excess = reached - plain(schedule.after_step)
 
@@ -62,14 +62,14 @@ def _rates_from(reached: Array, schedule: RateSchedule) -> Rates:
 
 
 def _clip(most: float) -> optax.GradientTransformation:
-    """By one factor. optax divides each gradient, which costs a CPU another pass over them all."""
+    """Clips the global norm with one multiplication. optax's clip divides too, which costs a CPU another pass."""
     return optax.stateless(lambda grads, _: optax.tree.scale(most / jnp.maximum(optax.tree.norm(grads), most), grads))
 
 
 def make_optimizer(
     config: OptimizerConfig, weights: Weights, compute: Compute, rate: Array | float
 ) -> optax.GradientTransformation:
-    """`weights` are those that train."""
+    """`weights` describes only the weights that train."""
     decayed = {name: weight.is_matrix for name, weight in weights.items()}
     adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
     direction = "adam", adam

@@ -48,7 +48,8 @@ def compile_check(
     dry_run: DryRun = False,
 ) -> None:
     """Compile the training step without weights or data, and report whether it fits. Bare, check every mesh preset."""
-    console, topology = make_console(stderr=as_json), None if cluster is None else parse_topology(cluster)
+    console = make_console(stderr=as_json)
+    topology = None if cluster is None else parse_topology(cluster)
     presets, overrides = presets or [], overrides or []
     if not (presets or overrides or dry_run):
         return _check_every_mesh(console, topology or EVERY_MESH_ON, as_json)
@@ -56,7 +57,8 @@ def compile_check(
     config, attached = resolve_config(presets, overrides), False
     if not topology:
         devices, kind = attached_devices(fewest_devices(config))
-        topology, attached = find_topology(kind, devices) or Topology(kind, devices), kind != "cpu"
+        topology = find_topology(kind, devices) or Topology(kind, devices)
+        attached = kind != "cpu"
     known = topology if topology.name in chips() else None
     if chosen := fitting_sizes(config, presets, overrides, known, partial(warn, console)):
         config = resolve_config(presets, overrides + chosen)
@@ -84,9 +86,8 @@ def compile_check(
 
 
 def _shortfall(report: CompileReport) -> str:
-    peak, capacity = (
-        filesize.decimal(n or 0) for n in (report.peak_bytes_per_device, report.capacity_bytes_per_device)
-    )
+    peak = filesize.decimal(report.peak_bytes_per_device or 0)
+    capacity = filesize.decimal(report.capacity_bytes_per_device or 0)
     return report.error or f"it needs {peak} on a device that has {capacity}"
 
 
@@ -114,9 +115,9 @@ def _small_job(preset: str, topology: Topology) -> Config:
     """The preset with its default model, widened until it divides among the devices."""
     config = resolve_config([preset], [])
     model = config.model
-    widths = {"width": model.width} | (
-        {"mla.q_rank": model.mla.q_rank, "mla.kv_rank": model.mla.kv_rank} if model.mla else {}
-    )
+    widths = {"width": model.width}
+    if model.mla:
+        widths |= {"mla.q_rank": model.mla.q_rank, "mla.kv_rank": model.mla.kv_rank}
     overrides = [f"model.{key}={math.lcm(size, topology.devices)}" for key, size in widths.items()]
     overrides.append(f"model.head_dim={model.head_size}")
     try:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -15,8 +15,8 @@ from llmtrain.cli.commands.options import DryRun, Json, PlannedHosts, Presets, p
 from llmtrain.cli.output import make_console, make_table, printable
 from llmtrain.data.corpus import Corpus, Source
 from llmtrain.data.readers.base import BadRow, Row
-from llmtrain.data.sharding import ceil_div
 from llmtrain.data.survey import measure_throughput, survey
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.paths import local_path
 from llmtrain.presets.schema import SYNTHETIC
@@ -26,6 +26,8 @@ from llmtrain.trainer.plan.lineage import past_of_parent
 from llmtrain.trainer.plan.plan import Plan
 from llmtrain.trainer.plan.positions import first_progress
 
+SHOWN_PIECES = 4  # of each sample row
+
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[PATH] [KEY=VALUE]...", help="A file, folder or glob, then settings.")
 ]
@@ -34,6 +36,13 @@ Batches = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Print the first N batches as train gets them, as JSON lines.")
 ]
 Throughput = Annotated[bool, typer.Option("--throughput", help="Time host 0's training iterator.")]
+
+
+class _NumberedRow(NamedTuple):
+    row: Row
+    file: str
+    in_file: int
+    in_source: int
 
 
 def inspect_data(
@@ -88,9 +97,10 @@ def _with_path_as_override(arguments: list[str]) -> list[str]:
 def _print_batches(plan: Plan, wanted: int) -> None:
     from llmtrain.data.loader import training_batches
 
-    if plan.config.run.parent:  # its first batches, even if it has trained since
+    if plan.config.run.parent:  # shows the phase's first batches, even if it has trained since
         plan = replace(plan, past=past_of_parent(plan.config, plan.corpus))
-    first, rows = plan.past.step + 1 if plan.past.handover else 1, range(plan.config.train.rows)
+    first = plan.past.step + 1 if plan.past.handover else 1
+    rows = range(plan.config.train.rows)
     with training_batches(plan.config, plan.corpus, plan.cuts, rows) as batches:
         batches.set_state(first_progress(plan, rows, Hosts()).lanes)
         for step, batch in zip(range(first, plan.length.last_step + 1)[:wanted], batches, strict=False):
@@ -98,9 +108,8 @@ def _print_batches(plan: Plan, wanted: int) -> None:
                 break
             fields = {name: getattr(batch, name).astype(int) for name in ("inputs", "targets", "positions", "scored")}
             for row in range(len(batch.real)):
-                print(
-                    json.dumps({"step": step, "row": row} | {name: each[row].tolist() for name, each in fields.items()})
-                )
+                values = {name: array[row].tolist() for name, array in fields.items()}
+                print(json.dumps({"step": step, "row": row} | values))
 
 
 def _dump(plan: Plan, corpus: Corpus) -> None:
@@ -111,22 +120,25 @@ def _dump(plan: Plan, corpus: Corpus) -> None:
         for part in own:
             holders[part].append(host)
     for source, cuts in zip(corpus.sources, plan.cuts, strict=True):
-        first_rows = [source.rows_before(cut) for cut in cuts[: -1 : plan.config.train.rows // parts]]
-        for in_source, file, number, row in _numbered_rows(source):
+        lanes_per_part = plan.config.train.rows // parts
+        lane_starts = cuts[:-1]
+        first_rows = [source.rows_before(token) for token in lane_starts[::lanes_per_part]]  # of each part
+        for row, file, in_file, in_source in _numbered_rows(source):
             if not isinstance(row.value, BadRow):
                 for host in holders[bisect_right(first_rows, in_source) - 1]:
-                    print(json.dumps({"host": host, "file": file, "row": number, **_content(row)}))
+                    print(json.dumps({"host": host, "file": file, "row": in_file, **_content(row)}))
 
 
-def _numbered_rows(source: Source) -> Iterator[tuple[int, str, int, Row]]:
-    """Each row with its number in the source, its file, and its number in the file. Fragments share their numbers."""
+def _numbered_rows(source: Source) -> Iterator[_NumberedRow]:
+    """All the fragments of a long row get the same numbers."""
     in_source, in_file, last_file = -1, -1, None
     for file, reader, extent in chain.from_iterable(part.extents for part in source.parts):
-        in_file, last_file = in_file if file == last_file else -1, file
+        if file != last_file:
+            in_file, last_file = -1, file
         for row in reader.rows(extent):
             if not row.overlap:
                 in_source, in_file = in_source + 1, in_file + 1
-            yield in_source, reader.name, in_file, row
+            yield _NumberedRow(row, reader.name, in_file, in_source)
 
 
 def _content(row: Row) -> dict[str, Any]:
@@ -145,21 +157,24 @@ def _time_first_host(plan: Plan) -> dict[str, float]:
 
 
 def _print_report(console: Console, report: dict[str, Any]) -> None:
-    sources = report["sources"] if len(report["sources"]) > 1 else []
-    for title, figures in [*((f"Source: {source['name']}", source) for source in sources), ("Data", report)]:
-        table = make_table(printable(title))
-        for name, value in figures.items():
-            if name not in ("name", "exact", "sources"):
-                label = "tokens" if name == "estimated_tokens" and figures["exact"] else name.replace("_", " ")
-                table.add_row(label, printable(_describe(name, value)))
-        console.print(table)
+    if len(report["sources"]) > 1:
+        for source in report["sources"]:
+            _print_figures(console, f"Source: {source['name']}", source)
+    _print_figures(console, "Data", report)
+
+
+def _print_figures(console: Console, title: str, figures: dict[str, Any]) -> None:
+    table = make_table(printable(title))
+    for name, value in figures.items():
+        if name not in ("name", "exact", "sources"):
+            label = "tokens" if name == "estimated_tokens" and figures["exact"] else name.replace("_", " ")
+            table.add_row(label, printable(_describe(name, value)))
+    console.print(table)
 
 
 def _describe(name: str, value: Any) -> str:
     if name == "samples":
-        return "\n".join(
-            " ┃ ".join(repr(_shortened(piece)) for piece in row[:4]) + " ┃ ..." * (len(row) > 4) for row in value
-        )
+        return "\n".join(map(_describe_sample, value))
     if name == "histogram":
         most = max(value.values())
         return "\n".join(
@@ -169,11 +184,24 @@ def _describe(name: str, value: Any) -> str:
         return f"{value:g}"
     if isinstance(value, dict):
         return ", ".join(f"{key} {number:,}" for key, number in value.items())
-    if isinstance(value, list | str):
-        return ", ".join(value) if isinstance(value, list) else value
-    return f"{value:.1%}" if name.endswith("fill") else f"{value:.3f}" if name.endswith("entropy") else f"{value:,.0f}"
+    if isinstance(value, list):
+        return ", ".join(value)
+    if isinstance(value, str):
+        return value
+    if name.endswith("fill"):
+        return f"{value:.1%}"
+    if name.endswith("entropy"):
+        return f"{value:.3f}"
+    return f"{value:,.0f}"
+
+
+def _describe_sample(pieces: list[str]) -> str:
+    shown = [repr(_shortened(piece)) for piece in pieces[:SHOWN_PIECES]]
+    if len(pieces) > SHOWN_PIECES:
+        shown.append("...")
+    return " ┃ ".join(shown)
 
 
 def _shortened(text: str) -> str:
-    """Both ends, since those show where documents meet."""
+    """Keeps both ends of a long text, since they show where documents meet."""
     return text if len(text) <= 60 else f"{text[:35]} ... {text[-20:]}"

@@ -31,7 +31,7 @@ def launch(
             console.show_cursor()
             if code in NEVER_RESTARTED:
                 fail(error, code)
-            if restart > restarts or code > 128:
+            if restart > restarts or code > 128:  # codes above 128 stand for signals
                 logs = folder.local / "logs"
                 fail(f"{error}\nLogs: {logs}\nResume with: {resume}" if logs.is_dir() else error, code)
             with suppress(OSError):  # the output may be a file on the disk that filled

@@ -28,7 +28,8 @@ def runs(names: Runs = None, as_json: Json = False) -> None:
     console, errors = make_console(), make_console(stderr=True)
     named, within = _find(names or [DEFAULT_FOLDER])
     chosen = {str(run.checkpoint()) for run in named if run.step is not None}
-    folders = {str(folder.path): folder for folder in (*(run.folder for run in named), *within)}
+    named_folders = [run.folder for run in named]
+    folders = {str(folder.path): folder for folder in named_folders + within}  # each only once
     summaries, code = [], 0
     for folder in folders.values():
         try:
@@ -49,7 +50,7 @@ def runs(names: Runs = None, as_json: Json = False) -> None:
 
 
 def _find(names: list[str]) -> tuple[list[RunReference], list[RunFolder]]:
-    """The runs that are named, and those within the folders that are."""
+    """The runs that `names` name directly, and the runs inside the folders that they name."""
     named, within, others = [], [], []
     for name in names:
         if run := find_run(name):
@@ -69,17 +70,18 @@ def _find(names: list[str]) -> tuple[list[RunReference], list[RunFolder]]:
 
 def _report(run: RunSummary) -> dict[str, Any]:
     history, record = run.history, run.record
+    last, validated = history.last, history.last_validation
     return {
         "path": str(run.folder.path),
         "step": run.step,
         "total_steps": run.total_steps,
-        "tokens_seen": history.tokens_seen if history.last else None,
-        "loss": history.last and history.last.loss,
-        "eval_loss": history.last_validation and history.last_validation.eval_loss,
-        "eval_step": history.last_validation and history.last_validation.step,
+        "tokens_seen": history.tokens_seen if last else None,
+        "loss": last.loss if last else None,
+        "eval_loss": validated.eval_loss if validated else None,
+        "eval_step": validated.step if validated else None,
         "skipped_steps": history.skipped_steps,
         "unreadable_lines": history.unreadable_lines,
-        "parent": record.parent and record.parent._asdict(),
+        "parent": record.parent._asdict() if record.parent else None,
         "changes": [change._asdict() for change in record.changes],
         "checkpoints": [_checkpoint_report(run, each) for each in run.kept],
         "set_aside": [_checkpoint_report(run, each) for each in run.checkpoints if each.set_aside],
@@ -89,16 +91,16 @@ def _report(run: RunSummary) -> dict[str, Any]:
 
 
 def _checkpoint_report(run: RunSummary, checkpoint: StoredCheckpoint) -> dict[str, Any]:
-    saved_at = checkpoint.saved_at and checkpoint.saved_at.isoformat(timespec="seconds")
+    saved_at = checkpoint.saved_at.isoformat(timespec="seconds") if checkpoint.saved_at else None
     report = {"step": checkpoint.step, "path": str(checkpoint.path), "bytes": checkpoint.size, "saved_at": saved_at}
-    if checkpoint.set_aside:  # the line of its step may since have been trained anew
+    if checkpoint.set_aside:  # it gets no losses, as its step may since have been trained again
         return report | {"reason": checkpoint.set_aside}
     losses = run.history.at_step.get(checkpoint.step)
     return report | {
         "name": reference(run, checkpoint),
         "milestone": run.is_milestone(checkpoint),
-        "loss": losses and losses.loss,
-        "eval_loss": losses and losses.eval_loss,
+        "loss": losses.loss if losses else None,
+        "eval_loss": losses.eval_loss if losses else None,
     }
 
 

@@ -51,7 +51,8 @@ def shard_plan(
     dry_run: DryRun = False,
 ) -> None:
     """Show the mesh, the rows that each host reads, and how the weights are sharded; or find the best mesh."""
-    console, topology = make_console(stderr=as_json), None if cluster is None else parse_topology(cluster)
+    console = make_console(stderr=as_json)
+    topology = None if cluster is None else parse_topology(cluster)
     presets, overrides = presets or [], overrides or []
     if topology and devices not in (None, topology.devices):
         raise UserError(f"--devices {devices} and --topology {topology} disagree. Give one of them.")
@@ -63,7 +64,9 @@ def shard_plan(
             raise UserError("--suggest needs a cluster of accelerators, as in --topology h100:256.")
         report = _suggest(console, presets, overrides, accelerators, as_json)
         if not (tensors or files or hosts > 1 or dry_run):
-            return print(json.dumps(report)) if as_json else None
+            if as_json:
+                print(json.dumps(report))
+            return
         overrides += report["suggestions"][0]["overrides"]
     elif accelerators:
         config = resolve_config(presets, overrides)
@@ -102,4 +105,6 @@ def _check_tensors(console: Console, plan: Plan, show: bool) -> dict[str, Any]:
 
     weights = weights_of(Decoder(plan.config.model))
     check_sharding(plan, weights)
-    return report_tensors(console, plan, describe_weights(plan, weights), describe_activations(plan)) if show else {}
+    if not show:
+        return {}
+    return report_tensors(console, plan, describe_weights(plan, weights), describe_activations(plan))

@@ -23,8 +23,9 @@ def print_report(console: Console, config: Config, report: CompileReport) -> Non
 
     memory = make_table("Memory on a device", "part", "size", "of capacity")
     capacity = report.capacity_bytes_per_device or 1
-    for part, size in {**report.memory, "peak": report.peak_bytes_per_device or 0, "capacity": capacity}.items():
-        memory.add_row(part, filesize.decimal(size), f"{size / capacity:.0%}", style="bold" * (part == "peak"))
+    sizes = {**report.memory, "peak": report.peak_bytes_per_device or 0, "capacity": capacity}
+    for part, size in sizes.items():
+        memory.add_row(part, filesize.decimal(size), f"{size / capacity:.0%}", style="bold" if part == "peak" else "")
     console.print(memory)
 
     traffic = make_table("Collectives in a step", "kind", "mesh axes", "calls", "sent by a device")
@@ -60,10 +61,18 @@ def print_summary(console: Console, reports: dict[str, CompileReport]) -> None:
     columns = "preset", "topology", "result", "peak on a device", "sent by a device", "resharding", "compiler"
     table = make_table("Each shipped mesh, with a small model", *columns)
     for preset, report in reports.items():
-        result = "fits" if report.fits else "does not fit" if report.ok else "did not compile"
-        sent = sum(each["bytes_per_step"] for each in report.collectives)
-        sizes = (filesize.decimal(size) if report.memory else "" for size in (report.peak_bytes_per_device or 0, sent))
-        table.add_row(preset, report.topology, result, *sizes, str(len(report.resharding) or "none"), report.compiler)
+        sent_bytes = sum(each["bytes_per_step"] for each in report.collectives)
+        peak = filesize.decimal(report.peak_bytes_per_device or 0) if report.memory else ""
+        sent = filesize.decimal(sent_bytes) if report.memory else ""
+        resharding = str(len(report.resharding)) if report.resharding else "none"
+        table.add_row(preset, report.topology, _result(report), peak, sent, resharding, report.compiler)
     console.print(table)
     estimates = {figure: why for each in reports.values() for figure, why in each.estimates.items()}
-    _print_estimates(console, {figure: why for figure, why in estimates.items() if figure != "flops_per_step"})
+    estimates.pop("flops_per_step", None)  # the table has no such column
+    _print_estimates(console, estimates)
+
+
+def _result(report: CompileReport) -> str:
+    if report.fits:
+        return "fits"
+    return "does not fit" if report.ok else "did not compile"

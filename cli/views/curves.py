@@ -14,7 +14,7 @@ from llmtrain.trainer.store.history import Curve
 
 MAX_WIDTH, MIN_COLUMNS = 120, 8
 SCALE_COLUMNS = 64
-HEAD_SHARE = 0.25  # of the steps, which has no say in the top of the scale
+HEAD_FRACTION = 0.25  # this first part of the steps is ignored in choosing the top of the scale
 FEWEST_FOR_OUTLIERS = 8
 COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 ABOVE, SHARED = "^", "*"
@@ -44,7 +44,8 @@ Grid = dict[tuple[int, int], Cell]  # by column, and row from the bottom
 def chart(console: Console, title: str, curves: Mapping[str, Curve], rows: int) -> Text:
     """`curves` go by their marks, such as A and B. A lone curve with the mark "" is drawn as bars, which are finer."""
     colours = dict(zip(curves, cycle(COLOURS)))
-    if not (curves := {mark: curve for mark, curve in curves.items() if curve}):
+    curves = {mark: curve for mark, curve in curves.items() if curve}
+    if not curves:
         return Text()
     width = min(reading_width(console), MAX_WIDTH)
     steps = Span(min(each.first_step for each in curves.values()), max(each.last_step for each in curves.values()))
@@ -59,7 +60,8 @@ def chart(console: Console, title: str, curves: Mapping[str, Curve], rows: int) 
         grid = _draw_marks(curves, colours, steps, scale, columns, rows)
 
     drawn = {cell.character for cell in grid.values()}
-    key = [f"({ABOVE} above the scale)"] * (ABOVE in drawn) + [f"({SHARED} several runs)"] * (SHARED in drawn)
+    meanings = {ABOVE: "above the scale", SHARED: "several runs"}
+    key = [f"({character} {meaning})" for character, meaning in meanings.items() if character in drawn]
     text = Text("\n".join(fit_fields([title, *key], width)), no_wrap=True)
     tick, corner, rule = "|+-" if plain else "┤└─"
     for row in reversed(range(rows)):
@@ -72,7 +74,7 @@ def chart(console: Console, title: str, curves: Mapping[str, Curve], rows: int) 
 
 
 def _column_means(curve: Curve, steps: Span, columns: int) -> dict[int, float]:
-    """From left to right, for the columns that hold a point."""
+    """The mean value in each column that holds a point, from left to right."""
     totals: dict[int, float] = {}
     weights: dict[int, int] = {}
     for point in curve.points():
@@ -83,23 +85,25 @@ def _column_means(curve: Curve, steps: Span, columns: int) -> dict[int, float]:
 
 
 def _scale(curves: Sequence[dict[int, float]]) -> Span:
-    """From the lowest mean to the highest that is no outlier, by Tukey's rule, to the tail of some curve."""
+    """Runs from the lowest mean to the highest. A mean that is an outlier to every curve's tail is left above it."""
     values = [value for means in curves for value in means.values()]
     fences = []
     for means in curves:
-        tail = [value for column, value in means.items() if column >= HEAD_SHARE * SCALE_COLUMNS]
+        tail = [value for column, value in means.items() if column >= HEAD_FRACTION * SCALE_COLUMNS]
         if len(tail) >= FEWEST_FOR_OUTLIERS:
             lower, upper = np.quantile(tail, [0.25, 0.75]).tolist()
-            fences.append(upper + 1.5 * (upper - lower))
+            fences.append(upper + 1.5 * (upper - lower))  # Tukey's rule
         elif tail:
             fences.append(max(tail) + 2 * (max(tail) - min(tail)))
     low, high = min(values), min(max(values), max(fences, default=math.inf))
-    margin = (high - low) / 20 or abs(low) / 100 or 1  # finer columns than these stray a little further
-    return Span(max(low - margin, min(low, 0)), high + margin)
+    # The chart may have more columns than SCALE_COLUMNS, whose means stray a little further. A flat curve needs room.
+    margin = (high - low) / 20 or abs(low) / 100 or 1
+    floor = min(low, 0)  # the margin never takes the scale below zero
+    return Span(max(low - margin, floor), high + margin)
 
 
 def _labels(scale: Span, rows: int) -> list[str]:
-    """From the bottom row up, with the digits that tell one row from the next."""
+    """The rows' labels from the bottom up, with the digits that tell one row from the next."""
     values = [scale.value(row, rows) for row in range(rows)]
     decimals = max(1 - math.floor(math.log10((scale.high - scale.low) / rows)), 0)
     return [f"{value:.{decimals}f}" if decimals <= 6 and scale.high < 1e6 else f"{value:.2e}" for value in values]

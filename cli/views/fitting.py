@@ -13,7 +13,7 @@ GAP = "  "
 
 
 def reading_width(console: Console) -> int:
-    """A log is read on some terminal too: one of $COLUMNS, or else of 80."""
+    """The terminal's width. A log is read in a terminal too, so it gets $COLUMNS, or else 80."""
     return console.width if console.is_terminal else shutil.get_terminal_size().columns
 
 
@@ -40,12 +40,16 @@ def say_columns(console: Console, header: Sequence[str], rows: Sequence[Sequence
     padded = [list(map(set_cell_size, row, widths)) for row in table]
     lines, width = [GAP.join(row).rstrip() for row in padded], reading_width(console)
     fits = max(map(cell_len, lines)) <= width
-    for number, (line, (name, *cells)) in enumerate(zip(lines, padded, strict=True)):
-        if not fits:
-            rest = [GAP + GAP.join(cells).rstrip()]
-            rest = rest if cell_len(rest[0]) <= width else fit_fields(map(str.strip, cells), width, GAP)
-            line = "\n".join([name.rstrip(), *rest])
-        say(console, line, "" if number else "bold")
+    for number, (line, cells) in enumerate(zip(lines, padded, strict=True)):
+        say(console, line if fits else _with_name_above(cells, width), "bold" if number == 0 else "")
+
+
+def _with_name_above(row: Sequence[str], width: int) -> str:
+    """The first cell on a line of its own. The other cells stay aligned if they fit on one line."""
+    name, *cells = row
+    aligned = GAP + GAP.join(cells).rstrip()
+    rest = [aligned] if cell_len(aligned) <= width else fit_fields(map(str.strip, cells), width, GAP)
+    return "\n".join([name.rstrip(), *rest])
 
 
 def say_prose(console: Console, message: str, style: str = "") -> None:
@@ -68,7 +72,9 @@ def short_count(count: float) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if rounded >= size:
             scaled = rounded / size
-            return f"{scaled:.{2 if scaled < 10 else 1 if scaled < 100 else 0}f}{suffix}"
+            if scaled < 10:
+                return f"{scaled:.2f}{suffix}"
+            return f"{scaled:.1f}{suffix}" if scaled < 100 else f"{scaled:.0f}{suffix}"
     return f"{rounded:g}"
 
 

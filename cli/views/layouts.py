@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from llmtrain.trainer.planner.search import Candidate, Planner
 
 SHOWN = 8
+SHOWN_CAUSES = 3
 
 
 def suggest_layouts(console: Console, config: Config, pinned: set[str], topology: Topology) -> list[dict[str, Any]]:
@@ -26,14 +27,14 @@ def suggest_layouts(console: Console, config: Config, pinned: set[str], topology
     planner = Planner(config, topology, pinned)
     topology.check_slices(math.prod(planner.config.dcn_parallelism.values()))
     ranked = planner.rank(SHOWN)
-    ranked = [each for each in ranked if planner.fits(each)] or ranked[:1]
+    ranked = [each for each in ranked if planner.fits(each)] or ranked[:1]  # if none fits, the leanest is shown
     train, capacity = planner.config.train, filesize.decimal(topology.chip.capacity)
     title = f"Estimates for {config.model.name} on {topology}, at {train.rows:,} x {train.seq_len:,} tokens a step"
     columns = "mesh", "microbatches", "grad_accum", "remat", f"memory of {capacity}", "step", "MFU", "where time goes"
     table = make_table(printable(title), "", *columns)
     suggestions = [_describe(planner, each) for each in ranked]
     for place, each in enumerate(suggestions, 1):
-        causes = list(each["seconds"].items())[:3]
+        causes = list(each["seconds"].items())[:SHOWN_CAUSES]
         table.add_row(
             str(place),
             printable(" ".join(f"{axis}={size}" for axis, size in each["mesh"].items() if size > 1)) or "one device",
@@ -58,7 +59,7 @@ def _describe(planner: "Planner", candidate: "Candidate") -> dict[str, Any]:
     return {
         "overrides": planner.overrides(candidate),
         "mesh": dict(plan.layout.mesh),
-        "microbatches": plan.schedule and plan.schedule.microbatches,
+        "microbatches": plan.schedule.microbatches if plan.schedule else None,
         "grad_accum": plan.config.train.grad_accum,
         "remat": plan.config.train.remat,
         "fits": planner.fits(candidate),
@@ -84,13 +85,15 @@ def memory_advice(config: Config, plan: Plan, topology: Topology, peak_bytes: in
 
     same_batch = config.model_copy(update={"train": plan.config.train})
     sizes = plan.layout.within_a_slice
-    same_mesh = same_batch.model_copy(update={"parallelism": sizes}), {f"parallelism.{axis}" for axis in sizes}
-    for job, pinned in (same_mesh, (same_batch, set())):
+    same_mesh = same_batch.model_copy(update={"parallelism": sizes})
+    mesh_keys = {f"parallelism.{axis}" for axis in sizes}
+    for job, pinned in ((same_mesh, mesh_keys), (same_batch, set())):
         planner = Planner(job, topology, pinned)
+        # If the planner underestimates this job's memory, its limit is lowered in proportion.
         planner.limit *= min(1, planner.estimate(plan).peak_bytes / (peak_bytes or topology.chip.capacity))
         try:
             best = planner.rank(1)[0]
-        except UserError:  # which must not hide that the job does not fit
+        except UserError:  # the planner's own failure must not hide that the job does not fit
             return MEMORY_ADVICE
         if planner.fits(best):
             estimate = filesize.decimal(best.peak_bytes)

@@ -35,20 +35,28 @@ def print_mesh_briefly(console: Console, plan: Plan, hardware: str) -> None:
 
 
 def print_mesh(console: Console, plan: Plan, hardware: str) -> None:
-    layout, written = plan.layout, plan.config.logical_axis_rules
+    layout = plan.layout
     table = make_table(f"Mesh: {hardware}", "axis", "size", "shards")
     for (axis, size), slices in zip(layout.mesh, layout.slices, strict=True):
-        names = "" if size == 1 else _sharded_names(plan, axis) or REPEATED_WORK
+        names = "" if size == 1 else (_sharded_names(plan, axis) or REPEATED_WORK)
         table.add_row(printable(axis), _size(size, slices), printable(names))
     console.print(table)
 
-    inherited = {rule.name: written[rule.written][0] for rule in layout.rules if "_moe" in rule.name}
-    for name, parent in inherited.items() if plan.config.model.moe else ():
-        if name != parent and layout.get_logical_rule_contents(parent):
-            say(console, f"{_dimension(name, layout.get_logical_rule_contents(name))} is inherited from {parent}")
+    if plan.config.model.moe:
+        _print_inherited_rules(console, plan)
     _print_absent_axes(console, plan)
     if plan.schedule:
         _print_pipeline(console, plan, plan.schedule)
+
+
+def _print_inherited_rules(console: Console, plan: Plan) -> None:
+    """Names the experts' logical axes that have no rule of their own, and follow another's."""
+    layout = plan.layout
+    written_names = [name for name, _ in plan.config.logical_axis_rules]
+    parents = {rule.name: written_names[rule.written] for rule in layout.rules if "_moe" in rule.name}
+    for name, parent in parents.items():
+        if name != parent and layout.get_logical_rule_contents(parent):
+            say(console, f"{_dimension(name, layout.get_logical_rule_contents(name))} is inherited from {parent}")
 
 
 def _size(size: int, slices: int) -> str:
@@ -77,8 +85,9 @@ def _print_pipeline(console: Console, plan: Plan, schedule: Schedule) -> None:
     table = make_table(_pipeline_title(schedule), "stage", "layers")
     for stage, slots in enumerate(schedule.slots()):
         layers = [str(layer) for block in slots if block != EMPTY for layer in stack.layers_of(block)]
-        empty = [plural(slots.count(EMPTY), "empty slot")] if EMPTY in slots else []
-        table.add_row(str(stage), ", ".join(layers + empty))
+        if EMPTY in slots:
+            layers.append(plural(slots.count(EMPTY), "empty slot"))
+        table.add_row(str(stage), ", ".join(layers))
     others = sorted(layer for kind in layer_kinds(model) if kind not in stack.pattern for layer in kind.layers)
     if others:
         table.add_row("all", f"{', '.join(map(str, others))}, with the batch divided among the stages")

@@ -55,12 +55,13 @@ def step_lines(console: Console, total: int) -> Iterator[OnStep]:
 
 
 def _print_step(console: Console, status: Status) -> None:
-    """One line where it fits. The gradient's norm alone is not worth a second."""
+    """Prints one line where that fits. The gradient's norm is left out if it alone would add a line."""
     width, first = reading_width(console), [*status.step_and_loss(), *status.progress()]
     more = [*status.utilization(), *status.router.fields()]
     lines = fit_fields([*first, status.grad_norm(), *more], width)
-    if not more and len(lines) > len(shorter := fit_fields(first, width)):
-        lines = shorter
+    without_norm = fit_fields(first, width)
+    if not more and len(lines) > len(without_norm):
+        lines = without_norm
     say(console, "\n".join(lines))
     if status.has_validated:
         say_fields(console, status.validation(), indent=GAP)

@@ -16,15 +16,19 @@ def print_start(console: Console, run: "Run") -> None:
     plan = run.plan
     if handover := plan.past.handover:
         say(console, f"Run folder: {run.folder.path}, a new phase from {handover.checkpoint}")
-        for source, old in zip(plan.corpus.sources if plan.corpus else (), handover.sources, strict=True):
+        sources = plan.corpus.sources if plan.corpus else ()
+        for source, old in zip(sources, handover.sources, strict=True):
             place = f"goes on after {plural(old.trained, 'token')}" if old else "is new, and starts at its beginning"
             say(console, f"{source.name} {place}.")
         for step, line in handover.later_changes:
             say(console, f"The parent changed after step {step:,}, and so does this phase: {line}", "yellow")
     else:
         say(console, f"Run folder: {run.folder.path}" + (f", resuming after step {run.step:,}" if run.step else ""))
-    for line in [*(f"Changed {change}" for change in ([] if run.is_finished else run.changes)), *run.notes]:
-        say(console, line, "yellow")
+    if not run.is_finished:
+        for change in run.changes:
+            say(console, f"Changed {change}", "yellow")
+    for note in run.notes:
+        say(console, note, "yellow")
 
 
 def print_end(console: Console, run: "Run", resume: str) -> None:

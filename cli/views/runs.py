@@ -55,12 +55,12 @@ def print_listing(console: Console, runs: list[RunSummary]) -> None:
 
 
 def reference(run: RunSummary, checkpoint: StoredCheckpoint) -> str:
-    """RUN@STEP, as it holds in any working folder."""
+    """The checkpoint as RUN@STEP, with an absolute path so that it works from any folder."""
     return str(Checkpoint(str(run.folder.path), checkpoint.step))
 
 
 def _short_path(path: str) -> str:
-    """From the working folder, if it lies there."""
+    """The path relative to the working folder, if it lies below that folder."""
     if not Path(path).is_absolute() or Path.cwd() not in Path(path).parents:
         return path
     relative = str(Path(path).relative_to(Path.cwd()))
@@ -106,7 +106,8 @@ def _print_differences(console: Console, runs: list[RunSummary]) -> None:
 def _value_texts(values: list[Any]) -> list[str]:
     """Long lists, such as files or rules, leave out the items that all of them have."""
     if all(isinstance(value, list) and len(value) > LONG_LIST for value in values):
-        own = [[item for item in value if not all(item in other for other in values)] for value in values]
+        common = [item for item in values[0] if all(item in other for other in values)]
+        own = [[item for item in value if item not in common] for value in values]
         if any(own) and all(len(items) < len(value) for items, value in zip(own, values, strict=True)):
             values = [["...", *items] for items in own]
     return list(map(_value_text, values))
@@ -133,13 +134,18 @@ def _print_checkpoints(console: Console, runs: Mapping[str, RunSummary], chosen:
 
 def _checkpoint_row(run: RunSummary, checkpoint: StoredCheckpoint, chosen: Container[str]) -> list[str]:
     name, losses = reference(run, checkpoint), run.history.at_step.get(checkpoint.step)
+    remarks = []
+    if run.is_milestone(checkpoint):
+        remarks.append("milestone")
+    if name in chosen:
+        remarks.append("<-")
     return [
         shlex.quote(_short_path(name)),
         filesize.decimal(checkpoint.size),
         f"{checkpoint.saved_at.astimezone():%Y-%m-%d %H:%M}" if checkpoint.saved_at else "-",
         short_loss(losses.loss) if losses else "-",
         short_loss(losses.eval_loss) if losses and losses.eval_loss is not None else "-",
-        " ".join(["milestone"] * run.is_milestone(checkpoint) + ["<-"] * (name in chosen)),
+        " ".join(remarks),
     ]
 
 
@@ -151,7 +157,8 @@ def _print_curves(console: Console, runs: Mapping[str, RunSummary], rows: int) -
     drawn = [curve for curve in training.values() if curve]
     if drawn:
         middle = (min(curve.first_step for curve in drawn) + max(curve.last_step for curve in drawn)) / 2
-        if start := min((curve.first_step for curve in drawn if curve.first_step > middle), default=None):
+        late_starts = [curve.first_step for curve in drawn if curve.first_step > middle]
+        if start := min(late_starts, default=None):
             charts[f"Training loss from step {start}"] = {mark: curve.since(start) for mark, curve in training.items()}
     for title, curves in (charts | {"Validation loss": validation}).items():
         if any(len(curve) > 1 for curve in curves.values()):

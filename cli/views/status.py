@@ -9,7 +9,7 @@ from llmtrain.trainer.metrics import Metrics
 PACE_STEPS, ROUTER_STEPS = 200, 20  # how many steps the averages look back
 LASTING_STEPS = 100
 OVERLOADED = 2.0  # the busiest expert's tokens over the mean
-MOSTLY_DEAD = 0.9  # the share of steps in which some expert gets no token
+MOSTLY_DEAD = 0.9  # the fraction of steps in which some expert gets no token
 
 
 class MovingAverage:
@@ -98,7 +98,8 @@ class Status:
     def progress(self) -> list[str]:
         """The rate, the tokens, the speed and the time left, short enough to share a line with the loss."""
         speed = short_count(self._speed)
-        tokens = f"{seen}  {speed}/s" if (seen := self._tokens_seen()) else f"{speed} tokens/s"
+        seen = self._tokens_seen()
+        tokens = f"{seen}  {speed}/s" if seen else f"{speed} tokens/s"
         return [self.learning_rate(), tokens, self.time_left()]
 
     def learning_rate(self) -> str:
@@ -114,10 +115,12 @@ class Status:
     def utilization(self) -> list[str]:
         if not self.metrics.get("mfu"):
             return []
-        return [f"MFU {self.metrics['mfu'] * self._speed / self.metrics['tokens_per_second']:.1%}"]
+        average_mfu = self.metrics["mfu"] * self._speed / self.metrics["tokens_per_second"]
+        return [f"MFU {average_mfu:.1%}"]
 
     def time_left(self) -> str:
-        return f"{short_duration(max(self.total - self.metrics['step'], 0) * self._seconds.value)} left"
+        steps_left = max(self.total - self.metrics["step"], 0)
+        return f"{short_duration(steps_left * self._seconds.value)} left"
 
     def validation(self) -> list[str]:
         metrics = self._validated
@@ -134,7 +137,8 @@ class Status:
         return [f"validation loss {short_loss(metrics['eval_loss'])} at step {metrics['step']}"] if metrics else []
 
     def alarms(self) -> list[str]:
-        return (["! skipped: not finite"] if self.metrics["skipped"] else []) + self.router.alarms()
+        alarms = self.router.alarms()
+        return ["! skipped: not finite", *alarms] if self.metrics["skipped"] else alarms
 
     @property
     def _speed(self) -> float:

@@ -1,4 +1,4 @@
-"""Between a Hugging Face config.json and a ModelConfig, in both directions. It needs no JAX."""
+"""Converts between a Hugging Face config.json and a ModelConfig. It needs no JAX."""
 
 import json
 from collections.abc import Sequence
@@ -37,7 +37,8 @@ def from_fields(given: Fields) -> ModelConfig:
     """Takes each field out as it is used, so that any which is left over can be refused."""
     if not (family := FAMILIES.get(given.get("model_type", ""))):
         raise UserError(f"model_type={given.get('model_type')} is not implemented. These are: {', '.join(FAMILIES)}.")
-    fields = COMMON.defaults | family.defaults | {family.aliases.get(name, name): x for name, x in given.items()}
+    renamed = {family.aliases.get(name, name): value for name, value in given.items()}
+    fields = COMMON.defaults | family.defaults | renamed
     del fields["model_type"]
     _take_fixed(fields, COMMON.fixed | family.fixed | {"architectures": [family.architecture]})
     settings = dict(family.implied)
@@ -47,7 +48,7 @@ def from_fields(given: Fields) -> ModelConfig:
         settings[key] = fields.pop(name, None)
     settings |= _take_rope(fields, settings["max_length"], latent="mla.q_rank" in settings)
     settings |= _take_layer_kinds(fields, settings)
-    fp8_blocks(fields)
+    fp8_blocks(fields)  # refuses any other quantisation
     for name in sorted(fields.keys() - LABELS - family.labels - {"quantization_config"}):
         if not name.startswith("_") and not name.endswith(("_version", "_token_id")):
             raise _refusal(name, fields[name], "If the model does not depend on it, remove it from a local copy.")
@@ -57,7 +58,7 @@ def from_fields(given: Fields) -> ModelConfig:
 
 
 def to_fields(model: ModelConfig) -> Fields:
-    """In the spelling that transformers 4 and 5 both read. What would not come back the same is refused."""
+    """The fields as both transformers 4 and 5 read them. A model that would not read back the same is refused."""
     family, settings = family_of(model), _settings(model)
     if family.name == "llama" and model.width % model.heads:
         raise UserError(f"transformers cannot load a Llama whose {model.heads} heads do not divide its width.")
@@ -79,7 +80,7 @@ def to_fields(model: ModelConfig) -> Fields:
 
 
 def differences(model: ModelConfig, other: ModelConfig, but: Sequence[str] = ()) -> list[str]:
-    """The settings of `model` with which it computes another function, apart from the dotted keys in `but`."""
+    """The settings that make `model` compute another function than `other`, apart from the dotted keys in `but`."""
 
     def computation(model: ModelConfig) -> Fields:
         left_out = {key.removeprefix("model.") for key in (*keys_with(Tag.NOT_IN_FORWARD_PASS), *but)}
@@ -105,7 +106,8 @@ def fp8_blocks(fields: Fields) -> tuple[int, int] | None:
         return None
     match quantization:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
-            for name in sorted(quantization.keys() - FP8_FIELDS):
+            if unknown := quantization.keys() - FP8_FIELDS:
+                name = min(unknown)
                 raise _refusal(f"quantization_config.{name}", quantization[name])
             return rows, columns
     raise _refusal("quantization_config", quantization, "Of quantised weights, only block-scaled fp8 is.")
@@ -146,20 +148,23 @@ def _take_rope(fields: Fields, max_length: int, latent: bool) -> Fields:
         raise _refusal(f"{section}rope_type", kind, f"These are: default, {', '.join(ROPE_FIELDS)}.")
     _take_fixed(rope, {"partial_rotary_factor": 1.0, "truncate": True}, section)
     settings = {"rope.theta": rope.pop("rope_theta", None)}
-    if kind == "yarn":  # transformers uses the two factors only together, and as we do only with latent attention
-        both = latent and rope.get("mscale") and rope.get("mscale_all_dim")
-        if not both:
+    if kind == "yarn":
+        # transformers uses mscale and mscale_all_dim only together, and agrees with us only for latent attention.
+        uses_both = latent and rope.get("mscale") and rope.get("mscale_all_dim")
+        if not uses_both:
             _take_fixed(rope, {"mscale": 1.0, "mscale_all_dim": 0.0}, section)
         rope = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0} | rope
     for name, key in ROPE_FIELDS.get(kind, {}).items():
         settings[f"rope.{kind}.{key}"] = rope.pop(name, max_length if key == "original_length" else None)
-    for name, value in rope.items():
-        raise _refusal(section + name, value)
+    if rope:  # a field is left that nothing has used
+        name = next(iter(rope))
+        raise _refusal(section + name, rope[name])
     return settings
 
 
 def _take_layer_kinds(fields: Fields, settings: Fields) -> Fields:
-    if (kinds := set(fields.pop("layer_types", None) or ())) - {"full_attention"}:
+    kinds = set(fields.pop("layer_types", None) or ())
+    if kinds - {"full_attention"}:
         raise _refusal("layer_types", sorted(kinds), "Only full_attention is.")
     if settings.get("moe.scoring") != "softmax":
         return {}
@@ -174,10 +179,14 @@ def _take_layer_kinds(fields: Fields, settings: Fields) -> Fields:
 def _family_fields(family: Family, model: ModelConfig) -> Fields:
     """The inverse of `_take_layer_kinds`, and what DeepSeek's config needs even for a model without experts."""
     if family.name == "deepseek_v3":
-        unused = dict(flatten(MoeConfig(dense_layers=model.layers).model_dump(), "moe."))
-        no_experts = {name: unused[key] for name, key in family.keys.items() if key in unused and not model.moe}
-        return {"num_nextn_predict_layers": 0, **no_experts}
+        fields: Fields = {"num_nextn_predict_layers": 0}
+        if not model.moe:
+            all_dense = dict(flatten(MoeConfig(dense_layers=model.layers).model_dump(), "moe."))
+            fields |= {name: all_dense[key] for name, key in family.keys.items() if key in all_dense}
+        return fields
     if not (moe := model.moe):
         return {}
-    fields: Fields = {"router_aux_loss_coef": moe.balance_weight * model.moe_layers / moe.top_k}
-    return fields | ({"mlp_only_layers": list(range(moe.dense_layers))} if family.name == "qwen3_moe" else {})
+    fields = {"router_aux_loss_coef": moe.balance_weight * model.moe_layers / moe.top_k}
+    if family.name == "qwen3_moe":
+        fields["mlp_only_layers"] = list(range(moe.dense_layers))
+    return fields

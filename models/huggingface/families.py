@@ -14,7 +14,7 @@ class Family:
     implied: dict[str, Any] = field(default_factory=dict)  # keys that the architecture settles
     fixed: dict[str, Any] = field(default_factory=dict)  # fields of which one value is implemented
     defaults: dict[str, Any] = field(default_factory=dict)  # what transformers takes for a missing field
-    aliases: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # another name for a field, and the name used here
     labels: frozenset[str] = frozenset()  # fields that do not change what transformers computes
 
 
@@ -135,7 +135,7 @@ DEEPSEEK_V3 = Family(
     fixed={"rms_norm_eps": 1e-6, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     defaults={"max_position_embeddings": 4096, "norm_topk_prob": True},
     aliases={"num_mtp_layers": "num_nextn_predict_layers"},
-    # The reader sees to rope_interleave and the multi-token prediction layers.
+    # reader.py handles rope_interleave and the multi-token prediction layers.
     labels=frozenset(
         {
             "rope_interleave",

@@ -43,8 +43,8 @@ class Reader:
         self.places = {name: list(tensor_places(model, name, each, interleaved)) for name, each in weights.items()}
         self._headers: dict[str, dict[str, Stored]] = {}
         self.file_of = self._list_tensors()
-        predicting = fields.get("num_nextn_predict_layers", fields.get("num_mtp_layers", 1))
-        self._check_names(predicting if model.mla and isinstance(predicting, int) else 0)
+        prediction_layers = fields.get("num_nextn_predict_layers", fields.get("num_mtp_layers", 1))
+        self._check_names(prediction_layers if model.mla and isinstance(prediction_layers, int) else 0)
 
     def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
         """`wanted` gives each weight's shape, type and sharding."""
@@ -54,7 +54,8 @@ class Reader:
     def _read_weight(self, name: str, like: jax.ShapeDtypeStruct, pool: ThreadPoolExecutor) -> Array:
         holders = defaultdict(list)  # from a region of the weight, as a range for each dimension, to its devices
         for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
-            holders[tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))].append(device)
+            region = tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))
+            holders[region].append(device)
         shards = []
         for region, devices in holders.items():
             shard = np.empty([len(span) for span in region], like.dtype)
@@ -79,7 +80,8 @@ class Reader:
         target = shard[tuple(index)]
         if place.transposed:
             target, spans = target.T, spans[::-1]
-        row_span, columns = spans[0], spans[1] if len(spans) > 1 else None
+        row_span = spans[0]
+        columns = spans[1] if len(spans) > 1 else None
 
         tensor = self._map(place.name)
         if columns is not None:
@@ -95,16 +97,20 @@ class Reader:
             target[first : first + BAND] = values
 
     def _map(self, name: str) -> np.ndarray:
-        """Mapped by hand, because safetensors cannot give NumPy an FP8 tensor."""
+        """Memory-maps a tensor. This is done by hand, because safetensors cannot give NumPy an FP8 tensor."""
         path, offset, dtype, shape = self._stored(name)
         return np.asarray(np.memmap(path, DTYPES[dtype], "r", offset, shape))
 
     def _stored(self, name: str) -> Stored:
-        if name not in self.file_of or not (stored := self._header(self.file_of[name]).get(name)):
-            raise UserError(f"{self.files.name} lacks the tensor {name}. Download or save the model again.")
+        stored = self._header(self.file_of[name]).get(name) if name in self.file_of else None
+        if not stored:
+            raise self._missing(name)
         if stored.dtype not in DTYPES:
             raise UserError(f"{name} in {stored.path} is {stored.dtype}. These types can be read: {', '.join(DTYPES)}.")
         return stored
+
+    def _missing(self, name: str) -> UserError:
+        return UserError(f"{self.files.name} lacks the tensor {name}. Download or save the model again.")
 
     def _header(self, filename: str) -> dict[str, Stored]:
         from safetensors import SafetensorError, safe_open  # late, as a run from random weights needs none
@@ -131,15 +137,16 @@ class Reader:
 
     def _check_names(self, prediction_layers: int) -> None:
         needed = {place.name for each in self.places.values() for place in each}
-        for name in sorted(needed - self.file_of.keys()):
-            self._stored(name)
+        if missing := needed - self.file_of.keys():
+            raise self._missing(min(missing))
         skipped = range(self.model.layers, self.model.layers + prediction_layers)
         for name in sorted(self.file_of.keys() - needed):
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             if name.endswith("rotary_emb.inv_freq") or (layer and int(layer[1]) in skipped):
                 continue
-            if name.removesuffix(SCALES) in needed and self._stored(name.removesuffix(SCALES)).dtype == "F8_E4M3":
-                continue
+            scaled = name.removesuffix(SCALES)
+            if scaled in needed and self._stored(scaled).dtype == "F8_E4M3":
+                continue  # the scales of an FP8 tensor
             if name == OUTER["output"] and np.array_equal(self._map(name), self._map(OUTER["embedding"])):
                 continue  # a tied embedding, saved twice
             if 0 not in self._stored(name).shape:
@@ -154,7 +161,8 @@ class Reader:
             counts = (ceil_div(size, block) for size, block in zip(expected[place.name], self.blocks, strict=True))
             expected[place.name + SCALES] = tuple(counts)
         for name, wanted in expected.items():
-            if (stored := self._stored(name)).shape != wanted:
+            stored = self._stored(name)
+            if stored.shape != wanted:
                 raise UserError(f"{name} in {stored.path} has the shape {stored.shape}, but config.json says {wanted}.")
 
 
@@ -162,7 +170,8 @@ def shard_index(files: ModelFiles) -> dict[str, str] | None:
     """The file of each tensor, or None if a single file holds them all."""
     if files.path(SINGLE_FILE):
         return None
-    if isinstance(listed := files.read_json(INDEX_FILE).get("weight_map"), dict):
+    listed = files.read_json(INDEX_FILE).get("weight_map")
+    if isinstance(listed, dict):
         return {name: str(filename) for name, filename in listed.items()}
     raise UserError(
         f"{files.name} has no {SINGLE_FILE} and no index of shards. Pickled weights are never read, "

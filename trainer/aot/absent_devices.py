@@ -29,7 +29,8 @@ GPU_LIMITS = {
 def has_compiler(platform: str) -> bool:
     if platform == "tpu":
         return importlib.util.find_spec("libtpu") is not None
-    return any(re.match(r"xla_cuda\d", plugin.name) for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return any(re.match(r"xla_cuda\d", plugin.name) for plugin in plugins)
 
 
 def describe_devices(topology: Topology, slices: int) -> list[Any]:

@@ -10,6 +10,12 @@ from llmtrain.trainer.aot.isolation import run_isolated
 from llmtrain.trainer.aot.report import CompileReport
 
 RESHARDING = re.compile(r"Involuntary full rematerialization.*", re.IGNORECASE)
+RESHARDING_FIELDS = {
+    "shape": r"= (\w+\[[\d,]*\])",
+    "from": r"sharding (\{.*?\}) to",
+    "to": r" to (\{.*?\}) ",
+    "operation": r'op_name="(.*?)"',
+}
 
 
 def check_compile(config: Config, topology: Topology, attached: bool = False) -> CompileReport:
@@ -21,7 +27,7 @@ def check_compile(config: Config, topology: Topology, attached: bool = False) ->
 
 
 def attached_devices(wanted: int) -> tuple[int, str]:
-    """Asked in another process, so that this one does not hold the accelerators' memory."""
+    """The count and kind of the devices here. Another process asks, so that this one holds none of their memory."""
     found, log = run_isolated(_attached_devices, wanted)
     if not found:
         raise UserError(f"JAX could not start on this machine's devices: {_last_words(log)} Give --topology.")
@@ -30,13 +36,15 @@ def attached_devices(wanted: int) -> tuple[int, str]:
 
 def read_resharding(log: str) -> list[dict[str, str]]:
     """Each place where the partitioner found no way between two layouts but to give every device the whole tensor."""
-
-    def describe(warning: str) -> dict[str, str]:
-        patterns = {"shape": r"= (\w+\[[\d,]*\])", "from": r"sharding (\{.*?\}) to", "to": r" to (\{.*?\}) "}
-        patterns["operation"] = r'op_name="(.*?)"'
-        return {name: found[1] if (found := re.search(text, warning)) else "" for name, text in patterns.items()}
-
-    return list({str(each): each for each in map(describe, RESHARDING.findall(log))}.values())
+    places = []
+    for warning in RESHARDING.findall(log):
+        place = {}
+        for name, pattern in RESHARDING_FIELDS.items():
+            found = re.search(pattern, warning)
+            place[name] = found[1] if found else ""
+        if place not in places:
+            places.append(place)
+    return places
 
 
 def _last_words(log: str) -> str:
@@ -51,7 +59,7 @@ def _compile(config: Config, topology: Topology, attached: bool) -> CompileRepor
         return compile_and_report(config, topology, attached)
     except UserError:
         raise
-    except Exception as error:  # as from a plugin that cannot load, or describe these devices
+    except Exception as error:  # for example, from a plugin that cannot load or cannot describe these devices
         return CompileReport(str(topology), "unknown", ok=False, error=first_line(error))
 
 

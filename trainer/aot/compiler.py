@@ -33,7 +33,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
     """Starts JAX's devices, so it needs a fresh process."""
     started, plan = time.perf_counter(), plan_without_data(config, topology.devices)
     if attached:
-        local_devices(1)  # takes the share of their memory that train does
+        local_devices(1)  # takes the fraction of their memory that train does
     trainer = Trainer(plan, None if attached else _stand_ins(plan, topology))
     backend = trainer.device.platform
     target = backend if attached or topology.name == "cpu" else topology.chip.platform
@@ -50,7 +50,15 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
         if backend == "tpu" and "RESOURCE_EXHAUSTED" in message and "hbm" in message:
             return replace(report, ok=True, fits=False, error=message)  # libtpu refuses a program that is too large
         return replace(report, error=message)
+    report = _with_compiled_figures(report, trainer, compiled, target)
+    return replace(report, compile_seconds=time.perf_counter() - started)
 
+
+def _with_compiled_figures(
+    report: CompileReport, trainer: Trainer, compiled: jax.stages.Compiled, target: str
+) -> CompileReport:
+    """Adds the memory and the collectives. They are estimates if the `target` platform's compiler did not run."""
+    plan, backend = trainer.plan, trainer.device.platform
     memory = {
         "weights": _shard_bytes(trainer.state_shapes.params, trainer.state_shapes.router),
         "optimizer": _shard_bytes(trainer.state_shapes.optimizer),
@@ -68,7 +76,7 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
             collectives="as partitioned for CPUs, which send weights and sums in float32, not bfloat16",
         )
     collectives = read_collectives(compiled.as_text() or "", dict(trainer.compute.mesh.shape))
-    if config.model.moe and expert_axes(plan.layout).experts:
+    if plan.config.model.moe and expert_axes(plan.layout).experts:
         report.estimates.setdefault("collectives", "with the experts' exchange as one round of full buffers")
     lowered = "" if target == backend else f", after lowering for {target.upper()}"
     return replace(
@@ -80,7 +88,6 @@ def compile_and_report(config: Config, topology: Topology, attached: bool) -> Co
         memory=memory | {"temporaries": peak - state},
         collectives=[asdict(each) for each in collectives],
         compiler=f"XLA's {backend.upper()} compiler (JAX {jax.__version__}){lowered}",
-        compile_seconds=time.perf_counter() - started,
     )
 
 
@@ -134,6 +141,6 @@ def _counted(trainer: Trainer, topology: Topology, capacity: int) -> CompileRepo
     )
 
 
-def _shard_bytes(*trees: Any) -> int:
+def _shard_bytes(*trees: object) -> int:
     leaves = jax.tree.leaves(trees)
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
+Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 
-def run_isolated(function: Callable[..., Result], *arguments: Any) -> tuple[Result | None, str]:
+def run_isolated(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> tuple[Result | None, str]:
     """The result, or None if the process died, and all that it printed."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")

@@ -25,20 +25,29 @@ SECONDS_TO_APPEAR = 60  # a network file system may take this long to show a new
 def check_same_job(plan: Plan, stop_at: int | None, hosts: Hosts) -> None:
     if hosts.count == 1:
         return
-    record, run_dir = plan.record(), plan.config.run.dir
-    job: dict[str, Any] = {"finds a run in run.dir": bool(run_dir) and RunFolder(str(run_dir)).is_run()}
-    job |= dict([*flatten(record.identity), *flatten(versions(), "version of ")])
-    job |= {"model.init_from": _first_weights(plan), "first step": plan.past.step + 1}
-    places = keys_with(Tag.MAY_DIFFER_BY_HOST)
-    job |= {key: value for key, value in flatten(record.config) if key not in places}
-    job |= {"data.eval_path": plan.validation and plan.validation.fingerprint(), "mesh": plan.layout.mesh}
-    job = json.loads(json.dumps(job | {"--stop-at": stop_at}))
-    own = differences(hosts.from_first(job), job, "{} on host 0, but {}")
-    if found := hosts.gather(own[:8] or None):
+    job = _describe_job(plan, stop_at)
+    own_differences = differences(hosts.from_first(job), job, "{} on host 0, but {}")
+    if found := hosts.gather(own_differences[:8] or None):
         raise UserError(
             f"{hosts.name(found)} would train a different job from host 0. Give every host the same command, data "
             "and versions, and a run.dir that all of them see:\n  " + "\n  ".join(found[min(found)])
         )
+
+
+def _describe_job(plan: Plan, stop_at: int | None) -> dict[str, Any]:
+    """Everything that the hosts must agree on, under the names that the error shows."""
+    record, run_dir = plan.record(), plan.config.run.dir
+    job: dict[str, Any] = {"finds a run in run.dir": RunFolder(run_dir).is_run() if run_dir else False}
+    job.update(flatten(record.identity))
+    job.update(flatten(versions(), "version of "))
+    job["model.init_from"] = _first_weights(plan)
+    job["first step"] = plan.past.step + 1
+    may_differ = keys_with(Tag.MAY_DIFFER_BY_HOST)
+    job |= {key: value for key, value in flatten(record.config) if key not in may_differ}
+    job["data.eval_path"] = plan.validation.fingerprint() if plan.validation else None
+    job["mesh"] = plan.layout.mesh
+    job["--stop-at"] = stop_at
+    return json.loads(json.dumps(job))  # host 0's description arrives as JSON, in which tuples are lists
 
 
 def _first_weights(plan: Plan) -> str | None:
@@ -50,7 +59,7 @@ def _first_weights(plan: Plan) -> str | None:
         sums = run.folder.checkpoints / str(run.checkpoint().step) / "checksums" / "metadata"
         return f"a checkpoint with the checksum {zlib.crc32(run.folder.read_whole(sums) or b''):08x}"
     if not (folder := ModelFiles(source).folder):
-        return source  # on the hub, with its commit
+        return source  # a hub model's name includes its commit
     checksum = 0
     for path in sorted(folder.glob("*.safetensors")):
         with path.open("rb") as file:

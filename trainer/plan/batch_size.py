@@ -3,6 +3,7 @@
 import math
 
 from llmtrain.models.parallel.sharding import LOGITS, MOE_TOKENS, RESIDUAL, expert_axes
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import Layout
 from llmtrain.presets.schema import Config
@@ -22,7 +23,7 @@ def fit_batch(config: Config, layout: Layout, least: int = DEFAULT_BATCH_SIZE) -
     """The given batch size if it divides; without one, the smallest from `least` up that does."""
     train, outer = config.train, layout.outside_the_pipeline()
     shards = math.lcm(batch_shards(config, outer), layout.get_mesh_axes_size(outer.spec(LOGITS)[0]))
-    needs = {
+    needs = {  # from a reason to the number that the batch size must be a multiple of
         f"{shards} batch shards x train.grad_accum={train.grad_accum}": shards * train.grad_accum,
         "the devices in data_sharding": layout.get_mesh_axes_size(layout.data_axes),
     }
@@ -31,7 +32,7 @@ def fit_batch(config: Config, layout: Layout, least: int = DEFAULT_BATCH_SIZE) -
         reason = f"{shards} batch shards x pipeline.microbatches={count} x train.grad_accum={train.grad_accum}"
         needs[reason] = shards * count * train.grad_accum
     unit = math.lcm(*needs.values())
-    fitted = -(-(train.batch_size or least) // unit) * unit
+    fitted = ceil_div(train.batch_size or least, unit) * unit
     for reason, multiple in needs.items():
         if train.batch_size and train.batch_size % multiple:
             raise UserError(

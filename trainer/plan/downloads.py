@@ -14,35 +14,40 @@ Result = TypeVar("Result")
 
 def first_host_first(hosts: Hosts, work: Callable[[], Result]) -> Result:
     """Host 0 does `work`, and then the others do, knowing all that the hub has told it."""
+    # Working counts as progress as much as waiting, or the watchdog would blame a long download for holding up the job.
     for is_my_turn in (hosts.is_first, not hosts.is_first):
-        # Working counts as much as waiting, or the watchdog would blame a long download for holding up the others.
-        hosts.progress += is_my_turn
         if is_my_turn:
+            hosts.progress += 1
             result = work()
         hub.answers.update(hosts.from_first(hub.answers))
-        hosts.progress += not is_my_turn
+        if not is_my_turn:
+            hosts.progress += 1
     return result
 
 
 def download_tokenizer(hosts: Hosts, config: Config) -> None:
-    def download() -> object:
+    def download() -> dict[str, bytes]:
         name = config.data.tokenizer or "bytes"
-        return name != "bytes" and hub.is_on_hub(name) and tokenizer_for(config)[1].files
+        if name == "bytes" or not hub.is_on_hub(name):
+            return {}
+        _, tokenizer = tokenizer_for(config)
+        return tokenizer.files
 
     if hosts.count > 1:
         first_host_first(hosts, download)
 
 
 def download_weights(hosts: Hosts, source: str | None) -> None:
-    """Every host calls it, whatever its `source` is. Each file gets a turn, and so a time limit, of its own."""
+    """Every host must call this, whatever its `source`. Files are fetched in turn, each with its own time limit."""
     if hosts.count == 1:
         return
     from llmtrain.models.huggingface.reader import shard_index
 
     files = hub.ModelFiles(source) if source and hub.is_on_hub(source) else None
 
-    def download(filename: str) -> object:
-        return files and files.path(filename)
+    def download(filename: str) -> None:
+        if files:
+            files.path(filename)
 
     shards = first_host_first(hosts, lambda: shard_index(files) if files else None) or {}
     for filename in hosts.from_first(sorted(set(shards.values()))):

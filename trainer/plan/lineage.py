@@ -65,7 +65,7 @@ class Handover:
 
     @property
     def later_changes(self) -> list[tuple[int, str]]:
-        """Those that the parent made after the checkpoint, which the phase inherits. Each comes with its step."""
+        """The changes that the parent made after the checkpoint and the phase inherits, each with its step."""
         changes = [change for change in self.record.changes if change.step >= self.checkpoint.step]
         not_inherited = (*keys_with(Change.EACH_LAUNCH), "devices")
         return [(step, line) for step, lines in changes for line in lines if not line.startswith(not_inherited)]
@@ -80,8 +80,8 @@ class Handover:
 
     @cached_property
     def sources(self) -> list[ParentSource | None]:
-        """For each of the phase's own. None for one that the parent did not have, or that has changed."""
-        pairs = zip(self.corpus.sources if self.corpus else (), self._numbers, strict=True)
+        """How the parent read each of the phase's sources. None stands for a source that is new or has changed."""
+        pairs = zip(_sources_of(self.corpus), self._numbers, strict=True)
         return [None if number is None else self._as_read(source, number) for source, number in pairs]
 
     @property
@@ -105,21 +105,21 @@ class Handover:
 
     @cached_property
     def _numbers(self) -> list[int | None]:
-        """Each source's number in the parent."""
+        """Each source's number in the parent, or None if the parent did not have that source."""
         numbers: list[int | None] = []
-        for source, column in zip(self.corpus.sources if self.corpus else (), self.config.data.columns, strict=False):
+        for source, column in zip(_sources_of(self.corpus), self.config.data.columns, strict=False):
             unmatched = (number for number in range(len(self._fingerprints)) if number not in numbers)
             numbers.append(next((number for number in unmatched if self._is_same(source, column, number)), None))
         return numbers
 
     def _is_same(self, source: Source, column: str, number: int) -> bool:
         recorded, is_version_1 = self._fingerprints[number], self.record.cuts is None
-        # Otherwise the fingerprint is of the files, not of the tokens that these settings make of them.
+        # In these two cases the fingerprint covers only the files, so the settings that make tokens must match too.
         if not source.counted or is_version_1:
-            ours, theirs = (
-                each.data.model_dump(include=data_keys(Tag.CHANGES_TOKENS)) for each in (self.config, self.parent)
-            )
-            if (ours, column) != (theirs, self.parent.data.columns[number]):
+            keys = data_keys(Tag.CHANGES_TOKENS)
+            ours, theirs = self.config.data.model_dump(include=keys), self.parent.data.model_dump(include=keys)
+            parent_column = self.parent.data.columns[number]
+            if ours != theirs or column != parent_column:
                 return False
         if is_version_1:
             return source.counted and version_1_fingerprint([source], recorded) == recorded
@@ -135,8 +135,13 @@ class Handover:
         return ParentSource(source, cuts, positions)
 
 
+def _sources_of(corpus: Corpus | None) -> list[Source]:
+    """Random tokens have no corpus, and so no sources."""
+    return list(corpus.sources) if corpus else []
+
+
 def find_past(config: Config, corpus: Corpus | None) -> Past:
-    lanes, tokens = config.train.rows, [source.tokens for source in corpus.sources] if corpus else []
+    lanes = config.train.rows
     folder = RunFolder(config.run.dir) if config.run.dir else None
     record = read_record(folder) if folder and folder.has_trained() else None
     steps = folder.saved_steps() if folder and record else []
@@ -145,13 +150,14 @@ def find_past(config: Config, corpus: Corpus | None) -> Past:
     if not record:
         return Past(0, _new_cuts(config, corpus))
     cuts, version_1_files = upgrade_shares(record.cuts, record.version_1_files, corpus, lanes)
-    if [(len(own) - 1, own[-1]) for own in cuts] != [(lanes, count) for count in tokens]:
+    stored_lanes_and_tokens = [(len(source_cuts) - 1, source_cuts[-1]) for source_cuts in cuts]
+    if stored_lanes_and_tokens != [(lanes, source.tokens) for source in _sources_of(corpus)]:
         return Past(0, _new_cuts(config, corpus))  # the data has changed, so the resume will be refused
     return Past(max(steps, default=0), cuts, record.origin, record.rates, version_1_files)
 
 
 def _new_cuts(config: Config, corpus: Corpus | None) -> Cuts:
-    tokens = [source.tokens for source in corpus.sources] if corpus else []
+    tokens = [source.tokens for source in _sources_of(corpus)]
     return cut_into_shares(tokens, config.train.rows, config.train.seq_len)
 
 

@@ -9,10 +9,11 @@ from typing import Any, Literal
 from llmtrain.data.corpus import Corpus
 from llmtrain.data.datasets import open_datasets
 from llmtrain.data.index import Indexing
-from llmtrain.data.sharding import Cuts, ceil_div
+from llmtrain.data.sharding import Cuts
 from llmtrain.data.tokenization.tokenizer import Tokenizer
 from llmtrain.models.huggingface.config import to_fields
 from llmtrain.models.parallel.schedule import Schedule, plan_schedule
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.keys import is_under, keys_with
 from llmtrain.presets.layout import Layout, resolve_layout
@@ -30,7 +31,7 @@ from llmtrain.trainer.store.rates import RateSchedule, continued
 from llmtrain.trainer.store.record import Record
 from llmtrain.trainer.store.tokenizer_copy import tokenizer_for
 
-# To inspect data, its ids need fit no vocabulary that was not given. To evaluate, no training data is opened.
+# With "inspect", token ids need not fit a default vocabulary. With "evaluate", no training data is opened.
 Purpose = Literal["train", "inspect", "evaluate"]
 
 
@@ -48,7 +49,7 @@ class Plan:
     derived: tuple[str, ...]  # the keys that were left for the plan to fill in
     length: RunLength
     past: Past
-    objective: str | None = None  # the name of the user's own
+    objective: str | None = None  # the name of the user's own objective, if there is one
 
     @property
     def cuts(self) -> Cuts:
@@ -64,7 +65,7 @@ class Plan:
 
     @property
     def tokenizer_files(self) -> dict[str, bytes]:
-        """What the run keeps a copy of. Token ids from an unnamed tokenizer leave none."""
+        """The files that the run keeps a copy of. There are none if the data is ids from an unnamed tokenizer."""
         is_unnamed = self.corpus and self.corpus.holds_ids and not self.tokenizer.marks_ids
         return {} if is_unnamed else self.tokenizer.files
 
@@ -101,34 +102,26 @@ def make_plan(
     if devices % hosts:
         raise UserError(f"{devices} devices do not divide among {hosts} hosts. Give --devices a multiple of {hosts}.")
     layout = resolve_layout(config, devices)
-    name, tokenizer = tokenizer_for(config)
-    given = config = config.model_copy(update={"data": _with_absolute_paths(config.data)})
-    vocab_size = config.model.vocab_size or ceil_div(tokenizer.vocab_size, 64) * 64  # whole tiles, and room to shard
-    batch_size = fit_batch(config, layout)
-    config = _with(config, data={"tokenizer": name}, model={"vocab_size": vocab_size}, train={"batch_size": batch_size})
-    rows = batch_size // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
-    schedule = plan_schedule(config.model, config.pipeline, layout.get_mesh_axes_size(layout.stage_axes), rows)
+    tokenizer_name, tokenizer = tokenizer_for(config)
+    given = config.model_copy(update={"data": _with_absolute_paths(config.data)})
+    config = _with_sizes(given, layout, tokenizer_name, tokenizer)
+    schedule = _pipeline_schedule(config, layout)
 
-    checks_ids = given.model.vocab_size or tokenizer.marks_ids or config.data.skip_bad_rows or purpose != "inspect"
+    id_limit = _id_limit(given, config, tokenizer, purpose)
     corpus, validation, data_notes = open_datasets(
-        config.data, tokenizer, vocab_size if checks_ids else None, indexing or Indexing(), purpose == "evaluate"
+        config.data, tokenizer, id_limit, indexing or Indexing(), purpose == "evaluate"
     )
     _check_vocabulary(given, tokenizer, [each for each in (corpus, validation) if each])
     misfit = _vocabulary_misfit(config, tokenizer, corpus)
     if misfit and purpose == "train" and not given.data.tokenizer:
         raise UserError(f"{misfit} To train on bytes all the same, set data.tokenizer=bytes.")
-    past = find_past(config, corpus) if purpose != "evaluate" else Past(0, [])
-    version_1 = past.version_1_files
-    length = run_length(config, past.cuts, past.origin, fit_to_epochs=not version_1)
-    if past.handover and length.steps <= past.step:
-        raise UserError(
-            f"{past.handover.checkpoint} is at step {past.step:,}, and this phase would end at step {length.steps:,}. "
-            "train.steps, train.tokens and data.epochs count the parent's training too, so raise the one that ends it."
-        )
+
+    past = find_past(config, corpus) if purpose != "evaluate" else Past(step=0, cuts=[])
+    length = _checked_length(config, past)
     config = _with_optimizer_defaults(_with(config, train={"steps": length.steps}))
 
     unexportable = _export_warning(config.model) if purpose == "train" else None
-    filled = dict(flatten(config.model_dump()))
+    warnings = [misfit, unexportable, *_warnings(config, length, corpus, schedule, hosts, past.version_1_files)]
     return Plan(
         config=config,
         layout=layout,
@@ -138,13 +131,50 @@ def make_plan(
         corpus=corpus,
         validation=validation,
         data_notes=data_notes,
-        warnings=tuple(
-            filter(None, [misfit, unexportable, *_warnings(config, length, corpus, schedule, hosts, version_1)])
-        ),
-        derived=tuple(key for key, value in flatten(given.model_dump()) if value is None and filled[key] is not None),
+        warnings=tuple(warning for warning in warnings if warning),
+        derived=_derived_keys(given, config),
         length=length,
         past=past,
     )
+
+
+def _with_sizes(config: Config, layout: Layout, tokenizer_name: str, tokenizer: Tokenizer) -> Config:
+    """Fills in the tokenizer's name, the vocabulary's size and the batch size."""
+    vocab_size = config.model.vocab_size or ceil_div(tokenizer.vocab_size, 64) * 64  # whole tiles, and room to shard
+    return _with(
+        config,
+        data={"tokenizer": tokenizer_name},
+        model={"vocab_size": vocab_size},
+        train={"batch_size": fit_batch(config, layout)},
+    )
+
+
+def _pipeline_schedule(config: Config, layout: Layout) -> Schedule | None:
+    stages = layout.get_mesh_axes_size(layout.stage_axes)
+    rows_per_shard = config.train.rows // config.train.grad_accum // batch_shards(config, layout.inside_a_stage())
+    return plan_schedule(config.model, config.pipeline, stages, rows_per_shard)
+
+
+def _id_limit(given: Config, config: Config, tokenizer: Tokenizer, purpose: Purpose) -> int | None:
+    """The size of the vocabulary that the data's token ids must fit, or None if any id is accepted."""
+    checks_ids = given.model.vocab_size or tokenizer.marks_ids or config.data.skip_bad_rows or purpose != "inspect"
+    return config.model.vocab_size if checks_ids else None
+
+
+def _checked_length(config: Config, past: Past) -> RunLength:
+    """Refuses a phase that would end before it begins."""
+    length = run_length(config, past.cuts, past.origin, fit_to_epochs=not past.version_1_files)
+    if past.handover and length.steps <= past.step:
+        raise UserError(
+            f"{past.handover.checkpoint} is at step {past.step:,}, and this phase would end at step {length.steps:,}. "
+            "train.steps, train.tokens and data.epochs count the parent's training too, so raise the one that ends it."
+        )
+    return length
+
+
+def _derived_keys(given: Config, filled: Config) -> tuple[str, ...]:
+    values = dict(flatten(filled.model_dump()))
+    return tuple(key for key, value in flatten(given.model_dump()) if value is None and values[key] is not None)
 
 
 def _warnings(
@@ -153,7 +183,7 @@ def _warnings(
     corpus: Corpus | None,
     schedule: Schedule | None,
     hosts: int,
-    version_1: list[str] | None,
+    version_1_files: list[str] | None,
 ) -> Iterator[str | None]:
     if length.given_steps and config.train.tokens:
         yield "train.steps is set, so train.tokens does nothing. Set train.steps=null to go by the tokens."
@@ -161,9 +191,12 @@ def _warnings(
         yield f"data.epochs ends before train.steps, so the run and its schedule take {length.steps:,} steps."
     if length.given_steps and length.epoch_steps and not length.ends_with_data:
         yield f"train.steps ends before data.epochs, which takes {length.epoch_steps:,}. For all, set train.steps=null."
-    if corpus and version_1 and config.train.rows > 1:
+    if corpus and version_1_files and config.train.rows > 1:
         yield EQUAL_ROWS_WARNING
-    yield from (source.slow_start(ceil_div(config.train.rows, hosts)) for source in (corpus.sources if corpus else ()))
+    if corpus:
+        lanes_per_host = ceil_div(config.train.rows, hosts)
+        for source in corpus.sources:
+            yield source.slow_start(lanes_per_host)
     if (config.optimizer.warmup_steps or 0) > length.steps:
         yield "The warm-up is longer than the run, so the learning rate never reaches its peak."
     if not schedule and (config.pipeline.microbatches or config.pipeline.repeats):
@@ -172,7 +205,7 @@ def _warnings(
 
 def _export_warning(model: ModelConfig) -> str | None:
     try:
-        to_fields(model.model_copy(update={"max_length": 1}))  # which the export works out
+        to_fields(model.model_copy(update={"max_length": 1}))  # any length will do: the export sets its own
     except UserError as error:
         return f"This run cannot be exported. {error} eval, generate and model.init_from work all the same."
     return None
@@ -214,9 +247,12 @@ def _check_vocabulary(config: Config, tokenizer: Tokenizer, corpora: list[Corpus
 
 def _vocabulary_misfit(config: Config, tokenizer: Tokenizer, corpus: Corpus | None) -> str | None:
     size = config.model.vocab_size or 0
-    if corpus and (largest_id := max(source.counts.largest_id for source in corpus.sources)) >= size:
+    if not corpus:
+        return None
+    largest_id = max(source.counts.largest_id for source in corpus.sources)
+    if largest_id >= size:
         return f"To train on these ids, set data.tokenizer, or model.vocab_size to {largest_id + 1} or more."
-    if not corpus or corpus.holds_ids or size <= 2 * tokenizer.vocab_size:
+    if corpus.holds_ids or size <= 2 * tokenizer.vocab_size:
         return None
     return (
         f"The tokenizer ({config.data.tokenizer}) has {tokenizer.vocab_size:,} ids, so most of the model's "
@@ -226,7 +262,7 @@ def _vocabulary_misfit(config: Config, tokenizer: Tokenizer, corpus: Corpus | No
 
 
 def _with_absolute_paths(data: DataConfig) -> DataConfig:
-    """So that the run resumes from any working folder."""
+    """Makes the data's paths absolute, so that the run resumes from any working folder."""
 
     def absolute(path: str) -> str:
         if "://" in path or path == SYNTHETIC:
@@ -235,9 +271,8 @@ def _with_absolute_paths(data: DataConfig) -> DataConfig:
         literal = local.exists() or Path(f"{local}.bin").exists()
         return str(local.absolute() if literal else Path(glob.escape(str(Path.cwd()))) / local)
 
-    changes: dict[str, Any] = {
-        key: absolute(paths) if isinstance(paths, str) else tuple(map(absolute, paths))
-        for key in ("path", "eval_path")
-        if (paths := getattr(data, key))
-    }
+    changes: dict[str, str | tuple[str, ...]] = {}
+    for key in ("path", "eval_path"):
+        if paths := getattr(data, key):
+            changes[key] = absolute(paths) if isinstance(paths, str) else tuple(map(absolute, paths))
     return data.model_copy(update=changes)

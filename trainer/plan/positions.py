@@ -13,7 +13,7 @@ from llmtrain.trainer.store.progress import Progress
 
 
 def stored_progress(plan: Plan, stored: dict[str, Any], step: int, rows: Sequence[int]) -> Progress:
-    """Of the lanes of these batch `rows`, from a checkpoint that was trained on the plan's batches."""
+    """The progress of the lanes of these batch `rows`, from a checkpoint that was trained on the plan's batches."""
     files = plan.past.version_1_files
     lanes = {row: upgrade_position(stored, row, plan.config, plan.corpus, plan.cuts, files) for row in rows}
     tokens_seen = upgrade_tokens_seen(stored, step, plan.config)
@@ -21,7 +21,7 @@ def stored_progress(plan: Plan, stored: dict[str, Any], step: int, rows: Sequenc
 
 
 def first_progress(plan: Plan, rows: Sequence[int], hosts: Hosts) -> Progress:
-    """Every host must call it."""
+    """The progress before the first step of a run or a phase. Every host must call this."""
     if not (handover := plan.past.handover):
         return Progress(dict.fromkeys(rows, Position(0, (SourcePosition(),) * len(plan.cuts))))
     step = handover.checkpoint.step
@@ -33,7 +33,7 @@ def first_progress(plan: Plan, rows: Sequence[int], hosts: Hosts) -> Progress:
 
 
 def _source_positions(handover: Handover, old: ParentSource | None, hosts: Hosts) -> list[SourcePosition]:
-    """For each of the phase's lanes."""
+    """Where each of the phase's lanes starts in one source."""
     train, parent = handover.config.train, handover.parent
     if old is None:
         return [SourcePosition()] * train.rows
@@ -42,9 +42,13 @@ def _source_positions(handover: Handover, old: ParentSource | None, hosts: Hosts
 
     old_lanes = OldLanes(old.source, old.cuts, parent.train.seq_len, parent.run.seed)
     epoch = max(position.epoch for position in old.positions)
-    own_lanes = range(hosts.index, len(old.positions), hosts.count)  # each reads data, so the hosts share the work
-    told = hosts.gather([each for lane in own_lanes for each in old_lanes.leftovers(lane, old.positions[lane], epoch)])
-    shares = deal((Leftover(*each) for theirs in told.values() for each in theirs), train.rows, train.seq_len)
+    own_lanes = range(hosts.index, len(old.positions), hosts.count)  # each reads data, so hosts divide the work
+    own_leftovers: list[Leftover] = []
+    for lane in own_lanes:
+        own_leftovers += old_lanes.leftovers(lane, old.positions[lane], epoch)
+    by_host = hosts.gather(own_leftovers)
+    leftovers = (Leftover(*fields) for sent in by_host.values() for fields in sent)
+    shares = deal(leftovers, train.rows, train.seq_len)
     return [
         SourcePosition(epoch, trained=old.trained if lane == 0 else 0, ranges=share)
         for lane, share in enumerate(shares)

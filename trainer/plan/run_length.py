@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from llmtrain.data.corpus import Corpus
-from llmtrain.data.sharding import Cuts, ceil_div, steps_for_epochs
+from llmtrain.data.sharding import Cuts, steps_for_epochs
+from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import Config
 from llmtrain.trainer.store.record import Origin
@@ -15,7 +16,7 @@ MAX_STEPS = 2**31 - 1
 
 class RunLength(NamedTuple):
     steps: int  # of the schedule
-    last_step: int  # up to this one, a run with data.epochs goes on until its data has ended, even past `steps`
+    last_step: int  # the latest step that may be trained; with data.epochs, the data may last beyond `steps`
     epoch_steps: int | None  # what data.epochs needs
     given_steps: int | None  # train.steps as the user set it
 
@@ -31,11 +32,14 @@ def run_length(config: Config, cuts: Cuts, origin: Origin, fit_to_epochs: bool =
     def steps_with(more_tokens: int) -> int:
         return origin.step + ceil_div(max(more_tokens, 0), train.rows * train.seq_len)
 
-    limit = train.steps or (train.tokens and steps_with(train.tokens - origin.tokens))
+    limit = train.steps
+    if not limit and train.tokens:
+        limit = steps_with(train.tokens - origin.tokens)
     if not epochs or not cuts:
         epoch_steps = None
     elif origin.step:
-        left = (epochs * own[-1] - trained for own, trained in zip(cuts, origin.trained, strict=True))
+        source_tokens = [source_cuts[-1] for source_cuts in cuts]
+        left = (epochs * tokens - trained for tokens, trained in zip(source_tokens, origin.trained, strict=True))
         epoch_steps = steps_with(sum(max(tokens, 0) for tokens in left))
     else:
         epoch_steps = steps_for_epochs(cuts, epochs, train.seq_len)
@@ -47,11 +51,15 @@ def run_length(config: Config, cuts: Cuts, origin: Origin, fit_to_epochs: bool =
             f"The run would take {steps:,} steps, and the limit is {MAX_STEPS:,}. "
             "Lower train.tokens or data.epochs, or raise train.batch_size."
         )
-    return RunLength(steps, limit or (MAX_STEPS if epoch_steps else steps), epoch_steps, train.steps)
+    last_step = limit or (MAX_STEPS if epoch_steps else steps)
+    return RunLength(steps, last_step, epoch_steps, train.steps)
 
 
 def planned_tokens(config: Config, corpus: Corpus, origin: Origin) -> list[int]:
-    """What the run will have taken from each source. With data.epochs, the others fill in for one that has ended."""
+    """The tokens that the run will have taken from each source.
+
+    With data.epochs, the other sources fill in for one that has ended, so sources are visited in the order they end.
+    """
     train, epochs, sources = config.train, config.data.epochs or math.inf, corpus.sources
     planned = list(origin.trained) or [0] * len(sources)
     available = [max(epochs * source.tokens - taken, 0) for source, taken in zip(sources, planned, strict=True)]

@@ -1,6 +1,7 @@
 """Resolves a command's config over the settings of what it builds on: its own run, a parent, or a model's weights."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from llmtrain.models.huggingface.config import differences, read_model_config
 from llmtrain.presets.errors import UserError
@@ -16,6 +17,12 @@ from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import Checkpoint, find_checkpoint, find_run, names_a_checkpoint
 
 
+class _StoredRun(NamedTuple):
+    run: RunConfig  # with the step of its parent filled in
+    settings: Settings  # to inherit
+    has_trained: bool
+
+
 def inherited(record: Record) -> Settings:
     """The settings that a resume or a phase starts from."""
     of_one_launch = keys_with(Change.EACH_LAUNCH)
@@ -27,23 +34,25 @@ def inherited(record: Record) -> Settings:
 
 def resolve_run(presets: Sequence[str], overrides: Sequence[str]) -> RunConfig:
     """The `run` section alone, for which no model is looked up."""
-    return _resolve_stored(presets, overrides)[0]
+    return _resolve_stored(presets, overrides).run
 
 
 def resolve_config(presets: Sequence[str], overrides: Sequence[str]) -> Config:
     """The settings of the run in run.dir, or else of run.parent, replace the defaults.
 
-    So do the shape and the tokenizer of model.init_from.
+    The shape and the tokenizer of model.init_from replace the defaults too.
     """
     run, stored, has_trained = _resolve_stored(presets, overrides)
     if run.parent:
         return _resolve_phase(run.parent, presets, overrides, stored)
     settings = merge_settings(presets, overrides, stored)
-    if not isinstance(source := dict(flatten(settings)).get("model.init_from"), str) or not source:
+    source = dict(flatten(settings)).get("model.init_from")
+    if not isinstance(source, str) or not source:
         return validate(settings)
 
     known = stored.get("model", {}).get("init_from")
-    if has_trained and known and _is_same_source(source, known):  # it needs nothing more of it, and it may be gone
+    if has_trained and known and _is_same_source(source, known):
+        # A run that has trained needs nothing more from the source, which may be gone.
         source, model = known, validate({"model": stored["model"]}).model
     else:
         source, model, tokenizer = _open_source(source, known)
@@ -60,7 +69,7 @@ def resolve_around(
     stored: Settings,
     is_phase: bool = False,
 ) -> Config:
-    """For a `model` whose weights exist. Only the settings that the schema marks as fit for that may change."""
+    """Resolves a config for a `model` whose weights exist. Only settings marked as fit for that may change."""
     config = validate(merge_settings(presets, overrides, stored, model.model_dump()))
     changeable = keys_with(Change.WHEN_LOADING, Change.IN_A_PHASE) if is_phase else keys_with(Change.WHEN_LOADING)
     if changes := differences(config.model, model, but=changeable):
@@ -68,8 +77,8 @@ def resolve_around(
     return config
 
 
-def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> tuple[RunConfig, Settings, bool]:
-    """The `run` section with its parent's step filled in, the settings to inherit, and whether run.dir has trained."""
+def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> _StoredRun:
+    """Finds the run whose settings a command inherits: the one in run.dir, or else the parent of a new phase."""
 
     def run_section(stored: Settings | None, *more: str) -> RunConfig:
         return validate({"run": merge_settings(presets, [*overrides, *more], stored)["run"]}).run
@@ -91,13 +100,13 @@ def _resolve_stored(presets: Sequence[str], overrides: Sequence[str]) -> tuple[R
             )
         parent = find_checkpoint(given.parent)
         stored = inherited(record_of(parent))
-        return run_section(stored, f"run.parent={parent}"), stored, False
+        return _StoredRun(run_section(stored, f"run.parent={parent}"), stored, has_trained=False)
     if not record:
-        return given, {}, False
+        return _StoredRun(given, {}, has_trained=False)
     stored = inherited(record)
     if not has_trained:  # anything may still change, so derive afresh
         stored |= dict.fromkeys(record.derived)
-    return run_section(stored, f"run.parent={record.parent or 'null'}"), stored, has_trained
+    return _StoredRun(run_section(stored, f"run.parent={record.parent or 'null'}"), stored, has_trained)
 
 
 def _resolve_phase(parent: str, presets: Sequence[str], overrides: Sequence[str], stored: Settings) -> Config:
@@ -110,7 +119,8 @@ def _resolve_phase(parent: str, presets: Sequence[str], overrides: Sequence[str]
 
 
 def _is_same_source(source: str, known: str) -> bool:
-    is_checkpoint = known.rpartition("@")[2].isdecimal() and (known.startswith("/") or "://" in known)
+    _, _, step = known.rpartition("@")
+    is_checkpoint = step.isdecimal() and (known.startswith("/") or "://" in known)
     return (is_checkpoint and Checkpoint.parse(known).is_named_by(source)) or model_location(source, known) == known
 
 
@@ -122,6 +132,7 @@ def _open_source(source: str, known: str | None) -> tuple[str, ModelConfig, Sett
     checkpoint = run.checkpoint()
     trained = validate(inherited(record_of(checkpoint)))
     tokenizer = trained.data.model_dump(mode="json", include=data_keys(Tag.CHOOSES_TOKENIZER))
-    if tokenizer["tokenizer"] == "bytes":  # as the default, it is refused for a vocabulary of another tokenizer's ids
+    # Unset, the tokenizer still defaults to bytes, but is then refused if the vocabulary is another tokenizer's.
+    if tokenizer["tokenizer"] == "bytes":
         tokenizer["tokenizer"] = None
     return str(checkpoint), trained.model.model_copy(update={"init_from": str(checkpoint)}), tokenizer

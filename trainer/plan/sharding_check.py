@@ -4,14 +4,14 @@ import difflib
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from llmtrain.models.parallel.sharding import Tensor, context_axes
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.resolve import default_rules
 from llmtrain.presets.rules import KNOWN_NAMES, RELATIVES, MeshAxes, Rule, without
 from llmtrain.trainer.plan.plan import Plan
-from llmtrain.trainer.plan.tensors import describe_activations, describe_weights
+from llmtrain.trainer.plan.tensors import describe_activations, describe_weights, splitting_axes
 
 if TYPE_CHECKING:
     from llmtrain.models.weights import Weights
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 MOST_REPLICATED = 0.02
 TYPO_LIKENESS = 0.75  # "fsbp" to "fsdp"; "attn_dp" and "attn_dp_expert" are further apart
 
-Suspicion = tuple[MeshAxes, str]  # axes that seem meant for a dimension, and why it does not get them
+
+class Suspicion(NamedTuple):
+    axes: MeshAxes  # they seem meant for a dimension of a weight
+    cause: str  # why the dimension does not get them
 
 
 def check_sharding(plan: Plan, described: "Weights") -> None:
@@ -47,11 +50,11 @@ def _near(word: str, choices: Iterable[str]) -> str | None:
 def _check_spelling(plan: Plan, tensors: list[Tensor]) -> None:
     """Rules may name axes that the mesh lacks, so that one file serves several meshes. A near miss is a typo."""
     config, layout = plan.config, plan.layout
-    uses = [("data_sharding", layout.data_sharding, "the batch")] + [
-        (f"The rule for {config.logical_axis_rules[rule.written][0]}", rule.axes, tensor.name)
-        for rule in layout.rules
-        if (tensor := next((tensor for tensor in tensors if rule.name in tensor.logical), None))
-    ]
+    uses = [("data_sharding", layout.data_sharding, "the batch")]  # a setting, its axes, and something that it shards
+    for rule in layout.rules:
+        if tensor := next((tensor for tensor in tensors if rule.name in tensor.logical), None):
+            written_name, _ = config.logical_axis_rules[rule.written]
+            uses.append((f"The rule for {written_name}", rule.axes, tensor.name))
     for place, axes, name in uses:
         for axis in without(axes, config.mesh_axes):
             if meant := _near(axis, without(config.mesh_axes, axes)):
@@ -61,7 +64,8 @@ def _check_spelling(plan: Plan, tensors: list[Tensor]) -> None:
                 )
     if all(rule.name != "activation_batch" for rule in layout.rules):
         for name, axes in config.logical_axis_rules:
-            if name not in KNOWN_NAMES and layout.splitting(axes) and _near(name.rpartition("_")[2], ["batch"]):
+            last_word = name.split("_")[-1]
+            if name not in KNOWN_NAMES and layout.splitting(axes) and _near(last_word, ["batch"]):
                 raise UserError(
                     f"{name} is not a logical axis, so every device would train on the whole batch. "
                     "Did you mean activation_batch?"
@@ -72,12 +76,15 @@ def check_division(plan: Plan, tensors: list[Tensor]) -> None:
     layout, length = plan.layout, plan.config.train.seq_len
     for tensor in tensors:
         for size, name, axes in zip(tensor.shape, tensor.logical, tensor.spec, strict=True):
-            if size % (shards := layout.get_mesh_axes_size(axes)):
+            shards = layout.get_mesh_axes_size(axes)
+            if size % shards:
                 raise UserError(
                     f"{tensor.name} has {size} along {name}/{'+'.join(axes)}, which does not divide into {shards} "
                     f"shards. Make it a multiple of {shards}, or change the mesh."
                 )
-    if (axes := context_axes(layout)) and length % (chunks := 2 * layout.get_mesh_axes_size(axes)):
+    axes = context_axes(layout)
+    chunks = 2 * layout.get_mesh_axes_size(axes)
+    if axes and length % chunks:
         raise UserError(
             f"train.seq_len={length} does not divide into {chunks} chunks, two for each shard of "
             f"activation_length/{'+'.join(axes)}. Make it a multiple of {chunks}."
@@ -88,12 +95,13 @@ def _check_replication(plan: Plan, weights: list[Tensor]) -> None:
     def size(tensor: Tensor) -> int:
         return math.prod(tensor.shape)
 
-    faults = [(tensor, fault) for tensor in weights if (fault := next(_missed_axes(plan, tensor), None))]
-    share = sum(size(tensor) for tensor, _ in faults) / sum(map(size, weights))
-    if share > MOST_REPLICATED:
-        tensor, (axes, cause) = max(faults, key=lambda pair: size(pair[0]))
+    faulty = [tensor for tensor in weights if next(_missed_axes(plan, tensor), None)]
+    fraction = sum(map(size, faulty)) / sum(map(size, weights))
+    if fraction > MOST_REPLICATED:
+        tensor = max(faulty, key=size)
+        axes, cause = next(_missed_axes(plan, tensor))
         raise UserError(
-            f"{share:.0%} of the weights' bytes would be replicated over an axis meant to shard them; the limit is "
+            f"{fraction:.0%} of the weights' bytes would be replicated over an axis meant to shard them; the limit is "
             f"{MOST_REPLICATED:.0%}. {tensor.name} is replicated over {'+'.join(axes)}, because {cause}"
         )
 
@@ -107,15 +115,16 @@ def _missed_axes(plan: Plan, tensor: Tensor) -> Iterator[Suspicion]:
             suspicions = _with_absent_axes(plan, winner)
         elif any(rule.name == name for rule in layout.rules):
             cause = f"another of its dimensions took an axis of the rule for {name}. Add a rule for {name} without it."
-            suspicions = [(layout.get_logical_rule_contents(name), cause)]
+            suspicions = [Suspicion(layout.get_logical_rule_contents(name), cause)]
         else:
             suspicions = _without_a_rule(plan, name)
         for axes, cause in suspicions:
-            if missed := without(layout.splitting(axes), sum(tensor.spec, ())):
-                yield missed, cause
+            if missed := without(layout.splitting(axes), splitting_axes(tensor)):
+                yield Suspicion(missed, cause)
 
 
 def _root(name: str) -> str:
+    """The most general logical axis that `name` is related to."""
     return RELATIVES.get(name, (name,))[-1]
 
 
@@ -123,17 +132,20 @@ def _with_absent_axes(plan: Plan, rule: Rule) -> list[Suspicion]:
     layout, mesh, written = plan.layout, plan.config.mesh_axes, plan.config.logical_axis_rules
     if not (absent := without(rule.axes, mesh)):
         return []
-    idle = without(mesh, [*layout.data_sharding, *(axis for _, axes in written for axis in axes)])
+    named_by_rules = [axis for _, axes in written for axis in axes]
+    idle = without(mesh, [*layout.data_sharding, *named_by_rules])
     if written == default_rules():
-        return [(idle, "the default rules were kept, and none names that axis. Give logical_axis_rules too.")]
-    cause = f"its rule for {written[rule.written][0]} names {absent[0]}, which is not in mesh_axes. Fix or remove it."
+        return [Suspicion(idle, "the default rules were kept, and none names that axis. Give logical_axis_rules too.")]
+    written_name, _ = written[rule.written]
+    cause = f"its rule for {written_name} names {absent[0]}, which is not in mesh_axes. Fix or remove it."
     if absent != rule.axes:
-        return [(idle, cause)]
-    # The whole rule is void. FSDP and experts live on axes of the batch; tensor parallelism lives on the others.
+        return [Suspicion(idle, cause)]
+    # The mesh has none of the rule's axes. FSDP and experts use the batch's axes; tensor parallelism uses the others.
     if _root(rule.name) in ("embed", "exp"):
-        return [(without(mesh, layout.stage_axes), cause)]
-    busy = map(layout.get_logical_rule_contents, ("activation_batch", "activation_length", "layers", "exp"))
-    return [(without(mesh, sum(busy, ())), cause)]
+        return [Suspicion(without(mesh, layout.stage_axes), cause)]
+    other_uses = ("activation_batch", "activation_length", "layers", "exp")
+    busy = [axis for name in other_uses for axis in layout.get_logical_rule_contents(name)]
+    return [Suspicion(without(mesh, busy), cause)]
 
 
 def _without_a_rule(plan: Plan, name: str) -> list[Suspicion]:
@@ -141,10 +153,9 @@ def _without_a_rule(plan: Plan, name: str) -> list[Suspicion]:
     batch = plan.layout.get_logical_rule_contents("activation_batch")
     for other, axes in plan.config.logical_axis_rules:
         if other not in KNOWN_NAMES and (meant := _near(other, [_root(name), name])):
-            suspicions.append(
-                (axes, f"no rule is for {name}, and {other} is not a logical axis. Did you mean {meant}?")
-            )
+            cause = f"no rule is for {name}, and {other} is not a logical axis. Did you mean {meant}?"
+            suspicions.append(Suspicion(axes, cause))
         elif _root(name) == "embed" and _root(other) in ("embed", "q_lora", "kv_lora"):
             advice = f"{other} is sharded as in FSDP, but no rule is for embed. Add one, or [embed, []] to replicate."
-            suspicions.append((tuple(axis for axis in axes if axis in batch), advice))
+            suspicions.append(Suspicion(tuple(axis for axis in axes if axis in batch), advice))
     return suspicions

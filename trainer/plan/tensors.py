@@ -25,7 +25,7 @@ def describe_weights(plan: Plan, described: "Weights") -> list[Tensor]:
 
 
 def describe_activations(plan: Plan) -> list[Tensor]:
-    """Those of each kind of layer for one microbatch, and last the logits, of which only a chunk exists at a time."""
+    """Each kind of layer's activations for one microbatch. The logits come last, and exist only a chunk at a time."""
     model, train, schedule = plan.config.model, plan.config.train, plan.schedule
     rows, outside = train.rows // train.grad_accum, plan.layout.outside_the_pipeline()
     tensors = []
@@ -37,6 +37,11 @@ def describe_activations(plan: Plan) -> list[Tensor]:
             tensors += layer_activations(plan.config, kind, stack_rows, layout)
     logits_shape = rows, train.seq_len, model.vocab_size or 0
     return [*tensors, Tensor("logits", logits_shape, LOGITS, outside.spec(LOGITS), itemsize=4)]
+
+
+def splitting_axes(tensor: Tensor) -> MeshAxes:
+    """The mesh axes that split any of the tensor's dimensions."""
+    return tuple(axis for axes in tensor.spec for axis in axes)
 
 
 def shard_shape(tensor: Tensor, layout: Layout) -> tuple[int, ...]:
@@ -56,7 +61,7 @@ def replicated_tensors(plan: Plan, described: "Weights") -> list[dict[str, Any]]
     found: list[dict[str, Any]] = []
     for tensors, among in ((describe_weights(plan, described), all_axes), (activations, inside_a_stage)):
         for tensor in tensors:
-            if axes := without(among, sum(tensor.spec, ())):
+            if axes := without(among, splitting_axes(tensor)):
                 copies, size = layout.get_mesh_axes_size(axes), shard_bytes(tensor, layout)
                 found.append({"name": tensor.name, "axes": axes, "copies": copies, "bytes_per_device": size})
     return sorted(found, key=lambda each: -each["bytes_per_device"])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmtrain.models.decoder import Decoder
 from llmtrain.models.parallel.schedule import Schedule, plan_schedule
@@ -29,11 +29,18 @@ from llmtrain.trainer.planner.network import Network
 from llmtrain.trainer.planner.step_time import step_seconds
 
 MARGIN = 0.9  # of a device's capacity; the rest is for the memory model's error
-BEAM = 12
+BEAM = 12  # how many of the best meshes have their neighbours tried
 MOST_MESHES, MOST_LAYERS = 1200, 1024
 AXIS_PENALTY = 0.0005  # of layouts that are about as fast, the one with fewer and earlier axes is the safer bet
 
-Sizes = tuple[int, ...]
+Sizes = tuple[int, ...]  # one for each of the planner's axes
+
+
+class Score(NamedTuple):
+    """Lower is better. All candidates that fit have the same `memory`, so their time decides."""
+
+    memory: float
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -54,10 +61,10 @@ class Planner:
         self.given, self.topology, self.pinned = config, topology, pinned
         self.limit = MARGIN * topology.chip.capacity
         alone = _changed(config, {"parallelism": {}, "dcn_parallelism": {}}, batch_size=None)
-        self.alone = plan_without_data(alone, 1)
+        self.alone = plan_without_data(alone, 1)  # the job on one device, which each candidate's plan is made from
         accumulation_steps = config.train.grad_accum if "train.grad_accum" in pinned else 1
-        rows_a_device = accumulation_steps * ceil_div(DEFAULT_BATCH_SIZE, topology.devices)
-        rows = config.train.batch_size or topology.devices * rows_a_device
+        rows_per_device = accumulation_steps * ceil_div(DEFAULT_BATCH_SIZE, topology.devices)
+        rows = config.train.batch_size or topology.devices * rows_per_device
         slices = config.dcn_parallelism
         if topology.chip.torus and not slices and topology.nodes > 1:
             slices = {config.mesh_axes[0]: topology.nodes}
@@ -76,47 +83,31 @@ class Planner:
         return flops_per_token(self.config.model, self.weights, train.seq_len) * train.rows * train.seq_len
 
     def overrides(self, candidate: Candidate) -> list[str]:
-        """What accumulation_steps the given config into the candidate's."""
+        """The overrides that turn the given config into the candidate's."""
         config, given, schedule = candidate.plan.config, self.given, candidate.plan.schedule
         sizes = {axis: n for axis, n in config.parallelism.items() if n > 1 or given.parallelism.get(axis, 1) != 1}
-        return [
-            *(f"parallelism.{axis}={size}" for axis, size in sizes.items()),
-            *(f"dcn_parallelism.{axis}={size}" for axis, size in config.dcn_parallelism.items()),
-            *([f"pipeline.microbatches={schedule.microbatches}"] if schedule else []),
-            *(f"train.{key}={getattr(config.train, key)}" for key in ("batch_size", "grad_accum", "remat")),
-        ]
+        overrides = [f"parallelism.{axis}={size}" for axis, size in sizes.items()]
+        overrides += [f"dcn_parallelism.{axis}={size}" for axis, size in config.dcn_parallelism.items()]
+        if schedule:
+            overrides.append(f"pipeline.microbatches={schedule.microbatches}")
+        overrides += [f"train.{key}={getattr(config.train, key)}" for key in ("batch_size", "grad_accum", "remat")]
+        return overrides
 
     def rank(self, count: int) -> list[Candidate]:
-        """The best setting of each of the best meshes. Those that fit come first, by speed; the rest by memory.
-
-        The search starts from every mesh of one or two axes, and moves prime factors between the axes of the best.
-        """
+        """The best setting of each of the best meshes. Those that fit come first, by speed; the rest by memory."""
         if self.config.model.layers > MOST_LAYERS:
             raise UserError(f"The planner takes models of up to {MOST_LAYERS} layers. Set parallelism yourself.")
-        fit_batch(_changed(self.config, {}, grad_accum=1), self.alone.layout)
-        rest = dict.fromkeys(self.axes[:1], -1)
-        layout = resolve_layout(_changed(self.config, {"parallelism": self.fixed | rest}), self.topology.devices)
-        spare = layout.devices // math.prod([*self.fixed.values(), *layout.slices])
-        found: dict[Sizes, Candidate | None] = {}
-        usable: list[tuple[tuple[float, float], Sizes]] = []
-        waiting, expanded = list(_seeds(spare, len(self.axes))), set[Sizes]()
-        while waiting and len(found) < MOST_MESHES:
-            for sizes in waiting:
-                if sizes not in found and len(found) < MOST_MESHES:
-                    found[sizes] = self._best_setting(sizes)
-            usable = sorted((self._score(each), sizes) for sizes, each in found.items() if each)
-            best = [sizes for _, sizes in usable[:BEAM]] or list(found)
-            waiting = [near for sizes in best if sizes not in expanded for near in _neighbours(sizes)]
-            expanded.update(best)
+        fit_batch(_changed(self.config, {}, grad_accum=1), self.alone.layout)  # refuses a batch that no mesh can take
+        usable = self._search(self._free_devices())
         # Meshes that only swap the sizes of two axes which act alike are one choice.
         ranked: dict[Sizes, Candidate] = {}
-        for _, sizes in usable[: 10 * count]:
-            if not (each := found[sizes]) or len(ranked) == count:
+        for sizes, candidate in itertools.islice(usable.items(), 10 * count):
+            if len(ranked) == count:
                 break
-            twins = (other.step_seconds for theirs, other in ranked.items() if sorted(theirs) == sorted(sizes))
-            is_twin = any(math.isclose(each.step_seconds, twin, rel_tol=0.01) for twin in twins)
-            if not is_twin and self._is_allowed(each):
-                ranked[sizes] = each
+            swapped = (other for other_sizes, other in ranked.items() if sorted(other_sizes) == sorted(sizes))
+            is_twin = any(math.isclose(candidate.step_seconds, other.step_seconds, rel_tol=0.01) for other in swapped)
+            if not is_twin and self._is_allowed(candidate):
+                ranked[sizes] = candidate
         if not ranked:
             raise UserError(f"No mesh of {self.topology.devices} devices suits this job. For one: {self.refusal}")
         return list(ranked.values())
@@ -124,9 +115,36 @@ class Planner:
     def fits(self, candidate: Candidate) -> bool:
         return candidate.peak_bytes <= self.limit
 
-    def _score(self, candidate: Candidate) -> tuple[float, float]:
-        axes = sum(10 + place for place, (_, size) in enumerate(candidate.plan.layout.mesh) if size > 1)
-        return max(candidate.peak_bytes, self.limit), candidate.step_seconds * (1 + AXIS_PENALTY * axes)
+    def _free_devices(self) -> int:
+        """The product of the sizes that the search chooses, once the pinned axes and the slices have theirs."""
+        rest = dict.fromkeys(self.axes[:1], -1)
+        layout = resolve_layout(_changed(self.config, {"parallelism": self.fixed | rest}), self.topology.devices)
+        return layout.devices // math.prod([*self.fixed.values(), *layout.slices])
+
+    def _search(self, devices: int) -> dict[Sizes, Candidate]:
+        """The usable meshes, best first.
+
+        The search starts from every mesh of one or two axes, and moves prime factors between the axes of the best.
+        """
+        tried: dict[Sizes, Candidate | None] = {}
+        usable: dict[Sizes, Candidate] = {}
+        expanded: set[Sizes] = set()
+        waiting = list(_seeds(devices, len(self.axes)))
+        while waiting and len(tried) < MOST_MESHES:
+            for sizes in waiting:
+                if sizes not in tried and len(tried) < MOST_MESHES:
+                    tried[sizes] = self._best_setting(sizes)
+            scored = sorted((self._score(each), sizes, each) for sizes, each in tried.items() if each)
+            usable = {sizes: candidate for _, sizes, candidate in scored}
+            best = list(usable)[:BEAM] or list(tried)
+            waiting = [near for sizes in best if sizes not in expanded for near in _neighbours(sizes)]
+            expanded.update(best)
+        return usable
+
+    def _score(self, candidate: Candidate) -> Score:
+        # Each axis in use costs 10, and 1 more for each axis before it in the mesh.
+        complexity = sum(10 + place for place, (_, size) in enumerate(candidate.plan.layout.mesh) if size > 1)
+        return Score(max(candidate.peak_bytes, self.limit), candidate.step_seconds * (1 + AXIS_PENALTY * complexity))
 
     def _distinct_axes(self) -> list[str]:
         """The axes to size: those that split something in this model, less those that only repeat an earlier one."""
@@ -134,6 +152,7 @@ class Planner:
         names = {name for tensor in tensors for name in tensor.logical}
         rules = [rule for rule in self.alone.layout.rules if rule.name in names]
         free = [axis for axis in self.config.mesh_axes if axis not in self.fixed]
+        # An axis's role is the rules that name it. Of the axes with one role, the first is kept.
         by_role = {tuple(axis in rule.axes for rule in rules): axis for axis in reversed(free)}
         useful = {axis for role, axis in by_role.items() if any(role)}
         return [axis for axis in free if axis in useful] or free[:1]
@@ -158,7 +177,7 @@ class Planner:
         if "pipeline.microbatches" not in self.pinned:
             pipeline = pipeline.model_copy(update={"microbatches": None})
         config = _changed(config, {"pipeline": pipeline}, grad_accum=least)
-        fit_batch(config, layout)
+        fit_batch(config, layout)  # refuses a batch that this mesh does not divide
         costs, network = device_costs(config, layout, self.weights), self._network(plan)
         rows = train.rows // batch_shards(config, layout.inside_a_stage())
         stages = layout.get_mesh_axes_size(layout.stage_axes)
@@ -176,18 +195,23 @@ class Planner:
             return min(options, key=self._score)
 
         for remat in [train.remat] if "train.remat" in self.pinned else ["minimal", "full"]:
-            yield (first := best(remat, accumulation_steps[0]))
-            if not self.fits(first):  # accumulating costs a sum of gradients; from 2 on, more steps save memory
-                enough = bisect.bisect_left(
-                    accumulation_steps, True, 1, key=lambda count: self.fits(best(remat, count))
+            first = best(remat, accumulation_steps[0])
+            yield first
+            if not self.fits(first):
+                # Accumulating adds a sum of gradients. After that, more steps need less memory, so bisection works.
+                first_fitting = bisect.bisect_left(
+                    accumulation_steps, True, lo=1, key=lambda count: self.fits(best(remat, count))
                 )
-                yield best(remat, accumulation_steps[min(enough, len(accumulation_steps) - 1)])
+                yield best(remat, accumulation_steps[min(first_fitting, len(accumulation_steps) - 1)])
 
     def _schedules(self, stages: int, rows: int, given: int | None) -> list[Schedule | None]:
         """For each likely number of microbatches, the schedule that a run would derive."""
         if stages == 1:
             return [None]
-        counts = [given] if given else [n for n in _divisors(rows) if min(stages, rows) <= n <= 8 * stages] or [1]
+        if given:
+            counts = [given]
+        else:
+            counts = [count for count in _divisors(rows) if min(stages, rows) <= count <= 8 * stages] or [1]
         pipelines = (self.config.pipeline.model_copy(update={"microbatches": count}) for count in counts)
         return [plan_schedule(self.config.model, pipeline, stages, rows) for pipeline in pipelines]
 
@@ -218,15 +242,20 @@ def _divisors(number: int) -> list[int]:
 
 
 def _seeds(devices: int, axes: int) -> Iterator[Sizes]:
+    """Every mesh that uses at most two of the axes."""
     if axes < 2:
         yield (devices,) * axes
     for size in reversed(_divisors(devices)):  # the plainest first, in case there are too many to try
         for first, second in itertools.combinations(range(axes), 2):
-            yield tuple({first: size, second: devices // size}.get(axis, 1) for axis in range(axes))
+            sizes = [1] * axes
+            sizes[first], sizes[second] = size, devices // size
+            yield tuple(sizes)
 
 
 def _neighbours(sizes: Sizes) -> Iterator[Sizes]:
+    """Every mesh that comes of moving one prime factor from one axis to another."""
     for source, target in itertools.permutations(range(len(sizes)), 2):
-        for prime in (n for n in _divisors(sizes[source]) if len(_divisors(n)) == 2):
+        primes = [divisor for divisor in _divisors(sizes[source]) if len(_divisors(divisor)) == 2]
+        for prime in primes:
             moved = {source: sizes[source] // prime, target: sizes[target] * prime}
             yield tuple(moved.get(axis, size) for axis, size in enumerate(sizes))

@@ -14,7 +14,7 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logged_to(path: Path, and_not_printed: bool = True) -> Iterator[None]:
-    """Appends what `logging` gets. If that is not to be printed too, it also takes what `warnings` gets."""
+    """Appends log records to `path`. With `and_not_printed`, they and Python's warnings go nowhere else."""
     path.parent.mkdir(parents=True, exist_ok=True)
     log = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
@@ -22,7 +22,7 @@ def logged_to(path: Path, and_not_printed: bool = True) -> Iterator[None]:
     loggers = [root, *(each for each in list(root.manager.loggerDict.values()) if isinstance(each, logging.Logger))]
     printing = [(logger, handler) for logger in loggers for handler in logger.handlers if _prints(handler)]
     # A library's own handler prints too, and its logger may pass nothing on to the root.
-    ends = {root} | {logger for logger, _ in printing if not logger.propagate}
+    top_loggers = {root} | {logger for logger, _ in printing if not logger.propagate}
     silenced = printing if and_not_printed else []
     for logger, handler in silenced:
         logger.removeHandler(handler)
@@ -30,7 +30,7 @@ def logged_to(path: Path, and_not_printed: bool = True) -> Iterator[None]:
     stand_in = None if and_not_printed or root.handlers else logging.lastResort
     if stand_in:
         root.addHandler(stand_in)
-    for logger in ends:
+    for logger in top_loggers:
         logger.addHandler(log)
     if and_not_printed:
         logging.captureWarnings(True)
@@ -41,7 +41,7 @@ def logged_to(path: Path, and_not_printed: bool = True) -> Iterator[None]:
             logging.captureWarnings(False)
         if stand_in:
             root.removeHandler(stand_in)
-        for logger in ends:
+        for logger in top_loggers:
             logger.removeHandler(log)
         for logger, handler in silenced:
             logger.addHandler(handler)

@@ -1,7 +1,6 @@
 """Records a window of steps for XProf."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -12,8 +11,9 @@ class Profiler:
         self.window = range(first_step, first_step + steps) if first_step else range(0)
         self.recording = False
 
-    def before_step(self, step: int, state: Any) -> None:
-        if (step in self.window) == self.recording:
+    def before_step(self, step: int, state: object) -> None:
+        should_record = step in self.window
+        if should_record == self.recording:
             return
         jax.block_until_ready(state)  # so that the window holds whole steps
         if self.recording:

@@ -26,10 +26,11 @@ DRAFT = "unfinished-"
 
 
 def export_model(saved: SavedModel, plan: Plan, target: Path, dtype: str) -> int:
-    """Returns the bytes of the weights."""
+    """Returns the size of the written weights in bytes."""
     model = plan.config.model
-    stretch = model.rope.yarn or model.rope.llama3
-    meant_for = model.max_length or (round(stretch.factor * stretch.original_length) if stretch else 0)
+    scaling = model.rope.yarn or model.rope.llama3
+    scaled_length = round(scaling.factor * scaling.original_length) if scaling else 0
+    meant_for = model.max_length or scaled_length
     fields = to_fields(model.model_copy(update={"max_length": max(meant_for, plan.config.train.seq_len)}))
     fields |= {"dtype": dtype, "torch_dtype": dtype}
     files = {"config.json": json_bytes(fields)} if saved.lacks_tokenizer else _with_tokenizer(fields, plan.tokenizer)
@@ -43,10 +44,11 @@ def _parts(saved: SavedModel, decoder: Decoder) -> Iterator[WeightPart]:
     assert saved.folder and saved.step
     most_bytes = int(psutil.virtual_memory().available * MEMORY_FRACTION)
     for name, weight in weights_of(decoder).items():
-        stored = stored_name(name, weight), weight.shape, weight.stacked_dimensions
-        for start, values in read_parts(saved.folder, saved.step, *stored, most_bytes):
+        stored = stored_name(name, weight)
+        parts = read_parts(saved.folder, saved.step, stored, weight.shape, weight.stacked_dimensions, most_bytes)
+        for start, values in parts:
             yield WeightPart(name, start, values)
-            del values  # before the next is read
+            del values  # frees this part before the next is read
 
 
 def _with_tokenizer(fields: Fields, tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -68,7 +70,8 @@ def _whole_or_absent(target: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # nothing loads without it
+        # config.json is moved last, because nothing loads without it.
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(target / path.name)
     finally:
         shutil.rmtree(draft)

@@ -2,21 +2,24 @@
 
 import secrets
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from llmtrain.presets import retry
 
+if TYPE_CHECKING:
+    from tensorstore import KvStore
+
 RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 45.0
-FREE = (b"", b"free")  # no object, or the one that a run of format 1 leaves
+FREE = (b"", b"free")  # what a missing object reads as, and what a run of format 1 leaves behind
 
 
-def open_store(url: str) -> Any:
+def open_store(url: str) -> "KvStore":
     """The objects below a gs:// folder. TensorStore would read a URL's `%`, `#` and `?` as syntax."""
     import tensorstore
 
     bucket, _, folder = url.removeprefix("gs://").partition("/")
     context = {"gcs_request_retries": {"max_retries": 1, "initial_delay": "0.5s"}}  # by default, 32 over 15 minutes
-    spec = {"driver": "gcs", "bucket": bucket, "path": folder and f"{folder}/", "context": context}
+    spec = {"driver": "gcs", "bucket": bucket, "path": f"{folder}/" if folder else "", "context": context}
     return tensorstore.KvStore.open(spec).result()
 
 
@@ -27,14 +30,14 @@ class Lease:
     or processes of a job can renew it. No clocks are compared: a job that wants the lease watches whether it changes.
     """
 
-    def __init__(self, store: Any, key: str, holder: str) -> None:
-        """`store` is a TensorStore key-value store."""
+    def __init__(self, store: "KvStore", key: str, holder: str) -> None:
         self.store, self.key, self._holder = store, key, holder.encode()
         self._version = b""
         self._lost = False
         self._asked_at = 0.0  # by the wall clock, as the monotonic one stands still while a machine sleeps
 
     def acquire(self) -> bool:
+        """Takes a lease that is free, is this job's own or has expired. Returns False if another job renews it."""
         found = retry.retried(self._read)
         deadline = time.monotonic() + EXPIRY_SECONDS
         while found.value not in FREE and not self._is_own(found) and time.monotonic() < deadline:
@@ -50,7 +53,7 @@ class Lease:
         return self._write(b"%s %s" % (self._holder, secrets.token_hex(8).encode()))
 
     def is_lost(self) -> bool:
-        """Asks the store only after a suspension. A store that is out of reach leaves the answer as it was."""
+        """Asks the store only if the process was suspended. If the store is out of reach, the last answer stands."""
         if abs(time.time() - self._asked_at) > EXPIRY_SECONDS / 2:
             try:
                 self.renew()
@@ -63,7 +66,7 @@ class Lease:
         retry.retried(lambda: self._write(None))
 
     def _write(self, value: bytes | None) -> bool:
-        """None removes the object."""
+        """Returns whether this job still holds the lease afterwards. A `value` of None removes the object."""
         began = time.time()
         try:
             while not self._lost:
@@ -71,6 +74,7 @@ class Lease:
                 if written.generation and value:
                     self._version = written.generation
                     return True
+                # A refused write is tried again if the version in its way is this job's own.
                 if not written.generation and self._is_own(found := self._read()):
                     self._version = found.stamp.generation
                 else:
@@ -79,8 +83,9 @@ class Lease:
         finally:
             self._asked_at = began
 
-    def _read(self) -> Any:
+    def _read(self) -> "KvStore.ReadResult":
         return self.store.read(self.key).result(retry.REQUEST_SECONDS)
 
-    def _is_own(self, found: Any) -> bool:
-        return found.value.partition(b" ")[0] == self._holder
+    def _is_own(self, found: "KvStore.ReadResult") -> bool:
+        holder, _, _ = found.value.partition(b" ")
+        return holder == self._holder

@@ -28,7 +28,7 @@ os.environ.setdefault("TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS", str(SILENT_SEC
 
 
 def retried_in_store(work: Callable[[], Result]) -> Result:
-    """TensorStore has asked a silent bucket twice by the time that it fails, which leaves no time to ask again."""
+    """Retries `work`, except after a timeout: TensorStore has then already asked the bucket twice."""
 
     def attempt() -> Result:
         try:
@@ -42,7 +42,7 @@ def retried_in_store(work: Callable[[], Result]) -> Result:
 
 
 def url_of(folder: Path) -> str:
-    """Quoted, so that any name is taken as it is."""
+    """The folder's URL for TensorStore. It is quoted, so that any name is taken literally."""
     if _in_bucket(folder):
         return f"gs://{quote(str(folder).removeprefix('gs://'))}/"
     path = folder.resolve()
@@ -66,10 +66,11 @@ def files_in(folder: Path) -> ts.KvStore:
 
 
 def results(futures: list[Any]) -> list[Any]:
+    """Waits for all of TensorStore's `futures`. If one fails, the rest are cancelled."""
     try:
         return [future.result() for future in futures]
     finally:
-        for future in futures:  # those behind one that failed
+        for future in futures:
             future.cancel()
 
 
@@ -82,10 +83,10 @@ def objects_in(folder: Path) -> list[str]:
 
 
 def delete_folder(folder: Path) -> None:
-    if _in_bucket(folder):  # where `rmtree` takes the path for a pattern, and may delete another run's files
+    if _in_bucket(folder):  # there, `rmtree` takes the path for a pattern, and may delete another run's files
         files = files_in(folder)
         results([files.write(name, None) for name in objects_in(folder)])
-    elif folder.is_symlink():  # to a checkpoint that is someone else's to delete
+    elif folder.is_symlink():  # the checkpoint that it points to is not this run's to delete
         folder.unlink()
     elif folder.exists():
         shutil.rmtree(folder)
@@ -96,6 +97,7 @@ def _in_bucket(path: Path) -> bool:
 
 
 def reason(error: BaseException) -> str:
+    """The cause of an error, short enough to put in a message."""
     root = causes(error)[-1]
     if not isinstance(root, ValueError):
         return describe(error)

@@ -1,7 +1,7 @@
 """Commits, removes and sets aside a checkpoint's folder, so that no crash leaves part of one looking whole.
 
-On a disk a rename decides whether a checkpoint counts. A bucket cannot rename, so there its mark does.
-Only the host that holds the run's folder calls these.
+On a disk a rename decides whether a checkpoint counts. A bucket cannot rename, so there a marker file decides.
+Only the host that holds the run's folder calls these functions.
 """
 
 import os
@@ -14,7 +14,7 @@ from llmtrain.trainer.store.checkpoint_files import delete_folder, files_in, obj
 from llmtrain.trainer.store.checkpoint_format import WHOLE_MARK
 from llmtrain.trainer.store.run_folder import RunFolder
 
-DRAFT = ".orbax-checkpoint-tmp"  # so Orbax's readers pass over it too
+DRAFT = ".orbax-checkpoint-tmp"  # Orbax's own suffix, so that its readers ignore a draft too
 
 
 def draft_path(folder: RunFolder, step: int) -> Path:
@@ -45,12 +45,12 @@ def clear_drafts(folder: RunFolder) -> None:
     whole = {str(step) for step in folder.saved_steps()}
     for name in folder.names_in(folder.checkpoints):
         if re.fullmatch(rf"(0|[1-9][0-9]*)({re.escape(DRAFT)}.*)?", name) and name not in whole:
-            folder.confirm_held()  # or it may be another job's save in flight
+            folder.confirm_held()  # otherwise the draft could be a save that another job is making
             delete_folder(folder.checkpoints / name)
 
 
 def set_aside(folder: RunFolder, step: int, why: str) -> str:
-    """Returns the new name."""
+    """Renames a checkpoint so that no run uses it, and returns the new name."""
     path, stem = folder.checkpoints / str(step), f"{step}.{why}-{time.strftime('%Y%m%d-%H%M%S')}"
     namesakes = sum(name.startswith(stem) for name in folder.names_in(folder.checkpoints))
     aside = f"{stem}-{namesakes + 1}" if namesakes else stem
@@ -60,7 +60,8 @@ def set_aside(folder: RunFolder, step: int, why: str) -> str:
     import fsspec
 
     folder.confirm_held()
-    bucket = fsspec.filesystem("gs")  # which copies inside the store. Its `rename` would take the path for a pattern.
+    # fsspec copies inside the store. Its `rename` is not used, because that would take the path for a pattern.
+    bucket = fsspec.filesystem("gs")
     keys = objects_in(path)
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(lambda key: bucket.cp_file(f"{path}/{key}", f"{path.parent}/{aside}/{key}"), keys))
@@ -74,7 +75,7 @@ def names_set_aside(folder: RunFolder) -> list[str]:
 
 
 def _rename(path: Path, name: str) -> None:
-    """It is on the disk before anything that relies on it."""
+    """Also flushes the parent folder, so that the rename is on the disk before anything that relies on it."""
     path.rename(path.with_name(name))
     parent = os.open(path.parent, os.O_RDONLY)
     try:

@@ -7,6 +7,7 @@ cannot repeat one host's failed write, waits for ever on a host that has failed,
 import asyncio
 import json
 import math
+import posixpath
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 from jax import Array, lax
+from jax.sharding import Sharding
 
 from llmtrain.trainer.store.checkpoint_files import CONTEXT, delete_folder, files_in, results, retried_in_store, url_of
 
 Index = tuple[slice, ...]
 
-POSITION = "data"  # its name among the checksums
+POSITION = "data"  # the data position's name among the checksums
 WHOLE_MARK = "commit_success.txt"
 HOST_STORE = "ocdbt.process_"
 MAX_CHUNK_BYTES = 2**28
@@ -39,7 +41,10 @@ WRITING = {
 
 @jax.jit
 def _sum_words(arrays: dict[str, Array]) -> dict[str, Array]:
-    """The same on any mesh, since integers add in any order. TensorStore does not notice changed bytes itself."""
+    """A checksum of each array, because TensorStore does not notice changed bytes.
+
+    The checksum is the same on any mesh, since integers add in any order.
+    """
     words = {name: lax.bitcast_convert_type(array, jnp.uint32) for name, array in arrays.items()}
     return {name: (each ^ (each >> 15)).sum() for name, each in words.items()}
 
@@ -63,7 +68,7 @@ class HostPart(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     piece_shape: tuple[int, ...]  # the same on all hosts
-    pieces: list[tuple[Index, Any]]
+    pieces: list[tuple[Index, Array | np.ndarray]]  # on the devices at first, and in host memory after `copy_to_host`
 
 
 def copy_to_host(arrays: dict[str, Array]) -> dict[str, HostPart]:
@@ -75,7 +80,10 @@ def copy_to_host(arrays: dict[str, Array]) -> dict[str, HostPart]:
 
 
 def _start_copy(array: Array, turn: int) -> HostPart:
-    """The replicas of a large shard each take a slice of it. For other shards they take turns."""
+    """Starts copying the pieces that this host writes.
+
+    The replicas of a large shard each take a slice of it. Any other shard goes to the one replica that `turn` picks.
+    """
     shape = list(array.sharding.shard_shape(array.shape))
     replicas = array.sharding.num_devices * math.prod(shape) // array.size
     axis = None
@@ -92,7 +100,7 @@ def _start_copy(array: Array, turn: int) -> HostPart:
             starts[axis] += offset
         elif shard.replica_id != turn % replicas:
             continue
-        if shard.device.platform == "gpu":  # which copies to pinned memory several times faster
+        if shard.device.platform == "gpu":  # a GPU copies to pinned memory several times faster
             piece = jax.device_put(piece, piece.sharding.with_memory_kind("pinned_host"))
         else:
             piece.copy_to_host_async()
@@ -101,7 +109,7 @@ def _start_copy(array: Array, turn: int) -> HostPart:
 
 
 def _chunk_shape(part: HostPart) -> list[int]:
-    """It divides the pieces, so that no two hosts write to one chunk."""
+    """A chunk's shape divides a piece's, so that no two hosts write to one chunk."""
     chunk = list(part.piece_shape)
     for axis, size in enumerate(chunk):
         most = MAX_CHUNK_BYTES // (part.dtype.itemsize * math.prod(chunk[axis + 1 :]))
@@ -135,7 +143,11 @@ def write_parts(checkpoint: Path, host: int, parts: dict[str, HostPart]) -> None
         writes += [array[at].write(piece, can_reference_source_data_indefinitely=True) for at, piece in part.pieces]
     results(writes)
     transaction.commit_sync()
+    _read_back(folder, parts)
 
+
+def _read_back(folder: Path, parts: dict[str, HostPart]) -> None:
+    """Reads the last byte of each chunk, in a new context so that no cache can answer."""
     store = _open_store(url_of(folder), ts.Context(CONTEXT))
     sizes = {name: math.prod(_chunk_shape(part)) * part.dtype.itemsize for name, part in parts.items()}
     chunks = _chunks(store)
@@ -145,7 +157,7 @@ def write_parts(checkpoint: Path, host: int, parts: dict[str, HostPart]) -> None
 def _chunks(store: ts.KvStore) -> dict[str, str]:
     """From each chunk's key to its array's name."""
     keys = (key.decode() for key in store.list().result())
-    return {key: key.rpartition("/")[0] for key in keys if not key.endswith("/.zarray")}
+    return {key: posixpath.dirname(key) for key in keys if not key.endswith("/.zarray")}
 
 
 def _merge(merged: ts.KvStore, stores: list[ts.KvStore]) -> None:
@@ -156,7 +168,7 @@ def _merge(merged: ts.KvStore, stores: list[ts.KvStore]) -> None:
 
 
 def write_index(checkpoint: Path, hosts: int, sums: dict[str, int], position: dict[str, Any]) -> None:
-    """All that is left to write, once every host has written its store."""
+    """Writes the index and the small files, once every host has written its store."""
     state, context = url_of(checkpoint / "state"), ts.Context(CONTEXT)
     stores = [_open_store(f"{state}{HOST_STORE}{host}/", context) for host in range(hosts)]
     _merge(_open_store(state, context, **WRITING), stores)
@@ -180,7 +192,7 @@ def write_index(checkpoint: Path, hosts: int, sums: dict[str, int], position: di
 
 
 class StoredCheckpoint:
-    """Reads one, and never writes to it. Damage raises a ValueError."""
+    """Reads a checkpoint, and never writes to it. Damage raises a ValueError."""
 
     def __init__(self, path: Path) -> None:
         self._files, self._context = files_in(path), ts.Context(CONTEXT)
@@ -190,7 +202,7 @@ class StoredCheckpoint:
         if self._files.read("state/manifest.ocdbt").result().state == "value":
             self._store = _open_store(state, self._context)
             return
-        # Under a path with glob characters, format 1 got no index. It is made in memory.
+        # Under a path with glob characters, format 1 wrote no index, so one is made in memory.
         host_stores = [each.name for each in (path / "state").iterdir() if each.name.startswith(HOST_STORE)]
         base = {"driver": "kvstack", "layers": [{"base": state}, {"base": "memory://d/", "prefix": "d/"}]}
         self._store = _open_store(base, self._context, manifest="memory://manifest/", **WRITING)
@@ -221,21 +233,22 @@ class StoredCheckpoint:
         self.position()
         found = Counter(_chunks(self._store).values())
         for name, array in self.open(self.names).items():
-            chunk: Any = array.chunk_layout.read_chunk.shape or ()
+            chunk: Any = array.chunk_layout.read_chunk.shape or ()  # TensorStore's type allows None for a size
             chunks = array.size // math.prod(chunk)
             if found[name] != chunks:
                 raise ValueError(f"{name} has {found[name]} of its {chunks} chunks")
 
 
-def read_arrays(stored: dict[str, ts.TensorStore], wanted: dict[str, Any]) -> dict[str, Array]:
-    """Each is laid out like its namesake in `wanted`, or else put on one device. A host reads only its shards."""
+def read_arrays(stored: dict[str, ts.TensorStore], wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    """Each array gets the sharding that `wanted` gives it, or else goes on one device. A host reads only its shards."""
     shardings = {name: like.sharding or jax.device_put(0).sharding for name, like in wanted.items()}
     groups: list[dict[str, ts.TensorStore]] = [{}]
     room = READ_BYTES
     for name, sharding in shardings.items():
         array = stored[name]
-        shards = min(array.size, math.prod(sharding.shard_shape(array.shape)) * len(sharding.addressable_devices))
-        if (size := shards * array.dtype.numpy_dtype.itemsize) > room:
+        elements = min(array.size, math.prod(sharding.shard_shape(array.shape)) * len(sharding.addressable_devices))
+        size = elements * array.dtype.numpy_dtype.itemsize
+        if size > room:
             groups.append({})
             room = READ_BYTES
         groups[-1][name] = array
@@ -246,7 +259,7 @@ def read_arrays(stored: dict[str, ts.TensorStore], wanted: dict[str, Any]) -> di
     return arrays
 
 
-def _read_together(stored: dict[str, ts.TensorStore], shardings: dict[str, Any]) -> dict[str, Array]:
+def _read_together(stored: dict[str, ts.TensorStore], shardings: dict[str, Sharding]) -> dict[str, Array]:
     from orbax.checkpoint.serialization import async_deserialize  # slow to import, and a new run reads nothing
 
     async def read_all() -> list[Any]:

@@ -38,7 +38,7 @@ STORE_FAILED = re.compile(
 
 
 def by_name(state: State) -> dict[str, Any]:
-    """The stored form. Names such as "optimizer.adam.mu.embedding" keep it apart from any library's classes."""
+    """The arrays under names such as "optimizer.adam.mu.embedding", which depend on no library's classes."""
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
@@ -52,17 +52,18 @@ class Restored(NamedTuple, Generic[State]):
 def restore(folder: RunFolder, abstract: State, hosts: Hosts) -> Restored[State] | None:
     """The newest sound checkpoint, laid out like `abstract`. Newer ones are set aside, once it has been read."""
     faults = {}
-    for step in reversed(hosts.from_first(folder.saved_steps() if hosts.is_first else None)):
+    steps = hosts.from_first(folder.saved_steps() if hosts.is_first else None)
+    for step in reversed(steps):
         try:
             restored = _read_whole(folder, step, abstract, hosts)
         except _Damaged as error:
             faults[step] = f"The checkpoint {folder.checkpoints / str(step)} cannot be restored: {error}."
             continue
-        notes = [
-            f"{fault} It is kept as {_attempt(folder, partial(folders.set_aside, folder, damaged, 'damaged'))}."
-            for damaged, fault in faults.items()
-            if hosts.is_first
-        ]
+        notes = []
+        if hosts.is_first:
+            for damaged, fault in faults.items():
+                new_name = _attempt(folder, partial(folders.set_aside, folder, damaged, "damaged"))
+                notes.append(f"{fault} It is kept as {new_name}.")
         return restored._replace(notes=hosts.from_first(notes))
     if faults:
         raise UserError(
@@ -73,7 +74,7 @@ def restore(folder: RunFolder, abstract: State, hosts: Hosts) -> Restored[State]
 
 
 def read_state(folder: RunFolder, step: int, abstract: State, hosts: Hosts) -> Restored[State]:
-    """One checkpoint whole. Its folder is only read, and a job may be training there meanwhile."""
+    """Reads one whole checkpoint. Nothing is written, so a job may be training there meanwhile."""
     try:
         return _read_whole(folder, step, abstract, hosts)
     except _Damaged as error:
@@ -85,7 +86,7 @@ def read_weights(
 ) -> dict[str, Array]:
     """The `wanted` arrays of a checkpoint. A job may be training there meanwhile."""
     try:
-        return _read(folder, step, wanted, hosts or Hosts(), whole=False)[0]
+        return _read(folder, step, wanted, hosts or Hosts(), whole=False).arrays
     except _Damaged as error:
         raise unreadable(folder, step, error) from None
 
@@ -100,7 +101,8 @@ def unreadable(folder: RunFolder, step: int, error: Exception) -> UserError:
 
 
 def _read_failure(folder: RunFolder, step: int, why: str, passing: bool) -> UserError:
-    return (StoreUnavailable if passing else UserError)(
+    kind = StoreUnavailable if passing else UserError
+    return kind(
         f"The checkpoint {folder.checkpoints / str(step)} could not be read: {why}. Nothing was changed, so run the "
         "command again. If it stays unreadable, move it away to use the one before."
     )
@@ -116,8 +118,13 @@ class _Fault(NamedTuple):
     may_pass: bool
 
 
+class _Contents(NamedTuple):
+    arrays: dict[str, Array]
+    position: dict[str, Any]
+
+
 def _is_damage(error: Exception) -> bool:
-    """Whether it is about the contents. A store that fails to answer says nothing of them."""
+    """Whether the error shows that the checkpoint's contents are wrong. A store that does not answer shows nothing."""
     about_contents = isinstance(error, FileNotFoundError | ValueError)
     return about_contents and not STORE_FAILED.search(str(error)) and not may_pass(error)
 
@@ -129,44 +136,46 @@ def _read_whole(folder: RunFolder, step: int, abstract: State, hosts: Hosts) -> 
 
 
 def _read(
-    folder: RunFolder, step: int, wanted: dict[str, Any], hosts: Hosts, whole: bool
-) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The arrays. With `whole`, the data position too, and an array that is not wanted is an error."""
+    folder: RunFolder, step: int, wanted: dict[str, jax.ShapeDtypeStruct], hosts: Hosts, whole: bool
+) -> _Contents:
+    """With `whole`, the data position is read too, and a stored array that is not wanted is an error."""
     fault = None
     try:
         checkpoint = retried_in_store(partial(StoredCheckpoint, folder.checkpoints / str(step)))
         position = retried_in_store(checkpoint.position) if whole else {}
-        stored = retried_in_store(
-            partial(checkpoint.open, [name for name in checkpoint.names if whole or name in wanted])
-        )
+        names = [name for name in checkpoint.names if whole or name in wanted]
+        stored = retried_in_store(partial(checkpoint.open, names))
         for name in sorted(wanted.keys() | stored.keys()):
-            was, now = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
+            was = tuple(stored[name].shape) if name in stored else "absent"
+            now = tuple(wanted[name].shape) if name in wanted else "absent"
             if was != now:
                 raise ValueError(f"{name} is {was} there and {now} in this model")
         arrays = read_arrays(stored, wanted)
     except (OSError, ValueError, StoreUnavailable) as error:
         fault = _Fault(reason(error), _is_damage(error), may_pass(error))
-    if faults := [_Fault(*each) for each in hosts.gather(fault).values()]:
-        if failure := next((each for each in faults if not each.is_damage), None):
-            raise _read_failure(folder, step, failure.why, failure.may_pass)
+    faults = [_Fault(*fields) for fields in hosts.gather(fault).values()]
+    failures = [each for each in faults if not each.is_damage]
+    if failures:
+        raise _read_failure(folder, step, failures[0].why, failures[0].may_pass)
+    if faults:
         raise _Damaged(faults[0].why)
     for name, total in checksums(arrays).items():
         if total != checkpoint.checksums[name]:
             raise _Damaged(f"{name} is damaged, as its checksum has changed")
-    return arrays, position
+    return _Contents(arrays, position)
 
 
 class Checkpoints:
-    """Writes and prunes them in the background. Every host must make the same calls.
+    """Writes and prunes checkpoints in the background. Every host must make the same calls.
 
-    Each host writes its own part. The first, which holds the folder, then shows that the whole opens and commits it.
+    Each host writes its own part. Host 0, which holds the folder, then checks that the whole opens, and commits it.
     """
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig, hosts: Hosts) -> None:
         self.folder, self.config, self.hosts = folder, config, hosts
-        self._unaccepted: list[int] = []
+        self._unaccepted: list[int] = []  # the steps saved since the last `accept` or `reject`
         self._may_prune = True
-        self._opens: int | None = None  # the newest step that is known to
+        self._opens: int | None = None  # the newest step whose checkpoint is known to open
         if hosts.is_first:  # now, since the room may be needed before the first save
             _attempt(self.folder, partial(folders.clear_drafts, folder))
         self._background = Background(hosts)
@@ -184,7 +193,8 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         every, keep_every = self.config.every, self.config.keep_every
-        return step % every == 0 or bool(keep_every and step % keep_every == 0)
+        is_milestone = step % keep_every == 0 if keep_every else False
+        return step % every == 0 or is_milestone
 
     def save(self, step: int, state: State, position: dict[str, Any]) -> None:
         """Returns once the state is copied. The checkpoint appears later, whole and known to open, or not at all."""
@@ -208,7 +218,7 @@ class Checkpoints:
         background.meet(on_error=self._clear_failed_save)
 
     def accept(self) -> None:
-        """Takes the newest checkpoint for sound. Older ones are pruned once it is also known to open."""
+        """Declares the newest checkpoint sound. Older ones are pruned once it is also known to open."""
         if self._may_prune and self.hosts.is_first:
             self._background.alone(self._prune)
         self._unaccepted, self._may_prune = [], False
@@ -235,7 +245,7 @@ class Checkpoints:
             self._background.alone(partial(_attempt, self.folder, work))
 
     def _clear_failed_save(self) -> None:
-        if not isinstance(self._background.error, StoreUnavailable):  # it would only delay the report
+        if not isinstance(self._background.error, StoreUnavailable):  # asking again would only delay the error
             folders.clear_drafts(self.folder)
 
     def _check_is_new(self, step: int) -> None:
@@ -264,7 +274,8 @@ class Checkpoints:
 
     def _prune(self) -> None:
         steps, every = self.folder.saved_steps(), self.config.keep_every
-        surplus = [step for step in steps if not every or step % every][: -self.config.keep]
+        prunable = [step for step in steps if not every or step % every != 0]  # milestones always stay
+        surplus = prunable[: -self.config.keep]
         if not surplus:
             return
         if self._opens != steps[-1]:
@@ -274,7 +285,7 @@ class Checkpoints:
 
 
 def _attempt(folder: RunFolder, work: Callable[[], Result]) -> Result:
-    """For work that changes the folder, and can be repeated."""
+    """Retries `work`, which must be safe to repeat, and reports its failure as a failed write."""
     try:
         return retried_in_store(work)
     except Exception as error:  # each layer of a bucket's client has its own kinds

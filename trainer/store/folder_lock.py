@@ -12,7 +12,7 @@ from llmtrain.presets.errors import UserError
 from llmtrain.presets.retry import retried_at
 
 LOCK = ".lock"
-MARKER = ".lock-marker"  # its presence is the lock, on a file system that has no other
+MARKER = ".lock-marker"  # its presence is the lock, on a file system without flock
 
 
 class FolderTaken(UserError):
@@ -30,7 +30,7 @@ def lock_folder(folder: Path, shown_as: object) -> Iterator[int]:
             held.callback(os.close, descriptor)
             if not retried_at(folder, lambda: _try_lock(descriptor, folder, held)):  # noqa: B023
                 raise FolderTaken(shown_as)
-            if os.fstat(descriptor).st_nlink:  # or its last holder has just removed it
+            if os.fstat(descriptor).st_nlink:  # with no links, the file was just removed by its last holder
                 break
         try:
             yield descriptor

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 MAX_POINTS = 1024
-NOT_VALIDATED = -math.inf  # None is taken: a validation whose loss was not finite is written as null
+NOT_VALIDATED = -math.inf  # it cannot be None, since a validation loss that was not finite is written as null
 
 
 class Point(NamedTuple):
@@ -47,8 +47,10 @@ class Curve:
             self.first_step = step
         if step > self.last_step:
             self.last_step = step
-        if (sums := self._stretches.get(step // self._stride)) is None:
-            sums = self._stretches[step // self._stride] = _Sums()
+        stretch = step // self._stride
+        if stretch not in self._stretches:
+            self._stretches[stretch] = _Sums()
+        sums = self._stretches[stretch]
         sums.steps += step
         sums.values += value
         sums.count += 1
@@ -76,7 +78,7 @@ class Curve:
 
 
 class Losses(NamedTuple):
-    """Of one step. None stands for a loss that was not measured, or not finite."""
+    """The losses of one step. None stands for a loss that was not measured, or not finite."""
 
     step: int
     loss: float | None
@@ -119,12 +121,13 @@ def read_history(path: Path, wanted_steps: Container[int] = ()) -> History:
             try:
                 line = parse(text)
             except ValidationError:
-                if text.strip() and text.endswith("\n"):  # one without an end is still being written
+                if text.strip() and text.endswith("\n"):  # a line without its newline is still being written
                     history.unreadable_lines += 1
                 continue
             history.loss.add(line.step, line.loss)
-            history.tokens_seen = line.tokens_seen or history.tokens_seen + line.tokens
-            history.skipped_steps += line.skipped
+            history.tokens_seen = line.tokens_seen or (history.tokens_seen + line.tokens)
+            if line.skipped:
+                history.skipped_steps += 1
             if line.eval_loss != NOT_VALIDATED:
                 history.eval_loss.add(line.step, line.eval_loss)
                 history.last_validation = line.losses()

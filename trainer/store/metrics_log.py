@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import secrets
 import time
 from itertools import takewhile
@@ -22,8 +23,9 @@ class MetricsLog:
         self.wandb = _start_wandb(folder, config) if config.run.wandb_project else None
         self.file = folder.metrics.open("a+b")
         self.file.seek(0)
-        self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, self.file))))
-        self.file.seek(0, 2)
+        kept_lines = takewhile(lambda line: _step_of(line) <= resumed_step, self.file)
+        self.file.truncate(sum(len(line) for line in kept_lines))
+        self.file.seek(0, os.SEEK_END)
         folder.tensorboard.mkdir(exist_ok=True)
         with naming(folder.tensorboard):
             # SummaryWriter's thread dies on a full disk, and training would then wait for it forever.
@@ -71,7 +73,8 @@ def _start_wandb(folder: RunFolder, config: Config) -> Any:
         import wandb
     except ImportError:
         raise UserError("run.wandb_project needs llmtrain[wandb]. Install it, or set the key to null.") from None
-    if not (identity := folder.path / "wandb-id").exists():
+    identity = folder.path / "wandb-id"
+    if not identity.exists():
         identity.write_text(secrets.token_hex(8))
     try:
         run = wandb.init(
@@ -87,5 +90,5 @@ def _start_wandb(folder: RunFolder, config: Config) -> Any:
         raise UserError(
             f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
         ) from None
-    run.define_metric("*", step_metric="step")  # its own step cannot go back, as a resumed run's does
+    run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, and a resumed run's can
     return run

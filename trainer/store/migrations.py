@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,15 +38,24 @@ EQUAL_ROWS_WARNING = (
     "This run keeps the shares of equal rows that it began with. Where rows are uneven, it repeats short ones before "
     "it has seen all the long ones, unless data.epochs is set."
 )
-END_OF_SOURCE = re.compile(r"the end of a source, read in blocks of (\d+) rows")
+END_OF_SOURCE = re.compile(r"the end of a source, read in blocks of (?P<rows>\d+) rows")
+
+
+class _Version1Position(NamedTuple):
+    """Where version 1 stood in one source."""
+
+    epoch: int
+    block: int  # among the share's shuffled blocks
+    row: int  # among the block's shuffled rows
+    token: int  # in that row
 
 
 def upgrade_record(stored: dict[str, Any], has_trained: bool) -> dict[str, Any]:
-    """What needs the data too, the cuts and the fingerprint, is left to the plan. Until then `cuts` is None."""
+    """The cuts and the fingerprint need the data, so the plan upgrades them. Until then `cuts` is None."""
     if stored["format_version"] == FORMAT_VERSION:
         return stored
     config, identity = stored["config"], stored["identity"]
-    for model in (config["model"], identity["model"]):  # float32 cannot tell a smaller one from this
+    for model in (config["model"], identity["model"]):  # in float32, a smaller epsilon acts like this one
         model["norm_eps"] = max(model["norm_eps"], SMALLEST_SCALE)
     rates = RateSchedule.of(validate({name: config[name] for name in ("train", "optimizer")}))
     upgraded: dict[str, Any] = stored | {
@@ -59,8 +68,8 @@ def upgrade_record(stored: dict[str, Any], has_trained: bool) -> dict[str, Any]:
     if not has_trained:
         return upgraded
     data = config["data"] | VERSION_1_DATA
-    if marks := re.search(r"bos (\d+), eos (\d+)", identity["data.tokenizer"]):
-        data |= {"start_token": marks[1], "end_token": marks[2]}
+    if marks := re.search(r"bos (?P<bos>\d+), eos (?P<eos>\d+)", identity["data.tokenizer"]):
+        data |= {"start_token": marks["bos"], "end_token": marks["eos"]}
     return upgraded | {"config": config | {"data": data}, "version_1_files": identity["data.path"]}
 
 
@@ -83,11 +92,12 @@ def equal_row_cuts(source: Source, lanes: int) -> list[int]:
 
 
 def version_1_fingerprint(sources: Sequence[Source], recorded: list[str]) -> list[str]:
-    """As version 1 would give it. The size of a block follows from the rest, and is copied."""
+    """The fingerprint that version 1 would give. Each source's last line, with its block size, is `recorded`'s."""
     lines, ends = [], filter(END_OF_SOURCE.fullmatch, recorded)
     for source in sources:
         for file, counts in zip(source.files, source.file_counts, strict=True):
-            spans = f", in {len(points)} spans" if (points := _seek_points(file)) else ""
+            points = _seek_points(file)
+            spans = f", in {len(points)} spans" if points else ""
             lines.append(f"{posixpath.basename(file.name)} ({counts.rows} rows{spans}, checksum {_checksum(file):08x})")
         lines.append(next(ends, "the end of a source"))
     return lines
@@ -96,10 +106,10 @@ def version_1_fingerprint(sources: Sequence[Source], recorded: list[str]) -> lis
 def upgrade_position(
     stored: dict[str, Any], lane: int, config: Config, corpus: Corpus | None, cuts: Cuts, files: list[str] | None
 ) -> Position:
-    """One lane's, from a checkpoint's `data`. `files` is the record's `version_1_files`."""
+    """One lane's position, from a checkpoint's `data`. `files` is the record's `version_1_files`."""
     if "format_version" in stored:
         return Position.from_json(stored["lanes"][str(lane)])
-    numbers = stored[str(lane)]
+    numbers = stored[str(lane)]  # for random tokens and for a mixture, the first is the count of rows made
     if corpus is None:
         return Position(rows=numbers[0])
     sources = [
@@ -118,40 +128,43 @@ def upgrade_source_position(
     config: Config,
     files: list[str] | None,
 ) -> SourcePosition:
-    """One lane's, in the source that the checkpoint holds under `number`."""
+    """One lane's position in the source that the checkpoint holds under `number`."""
     if "format_version" in stored:
         return SourcePosition(**stored["lanes"][str(lane)]["sources"][number])
-    numbers = stored[str(lane)]  # a mixture's begin with the rows made; then come four for each source
-    place = np.reshape(numbers[len(numbers) % 4 :], (-1, 4))[number].tolist()
-    block_rows = [int(end[1]) for end in map(END_OF_SOURCE.fullmatch, files or ()) if end]
+    # A lane has [epoch, block, row, token] for each source, end to end. A mixture puts its count of rows before them.
+    numbers, fields = stored[str(lane)], len(_Version1Position._fields)
+    by_source = np.reshape(numbers[len(numbers) % fields :], (-1, fields))
+    place = _Version1Position(*by_source[number].tolist())
+    block_rows = [int(end["rows"]) for end in map(END_OF_SOURCE.fullmatch, files or ()) if end]
     return _source_position(config.run.seed, lane, source, cuts, block_rows[number], place)
 
 
 def upgrade_tokens_seen(stored: dict[str, Any], step: int, config: Config) -> int:
-    """Version 1 did not count them, so its batches are taken as full."""
+    """Version 1 did not count tokens, so its batches are taken as full."""
     return stored["tokens_seen"] if "format_version" in stored else step * config.train.rows * config.train.seq_len
 
 
 def _source_position(
-    seed: int, lane: int, source: Source, cuts: list[int], block_rows: int, place: list[int]
+    seed: int, lane: int, source: Source, cuts: list[int], block_rows: int, place: _Version1Position
 ) -> SourcePosition:
+    """Turns a place in version 1's order into the ranges of tokens that the lane has left in its epoch."""
     epoch, block, row, token = place
     lanes = len(cuts) - 1
     share = (lane + epoch) % lanes
     blocks = list(_blocks(source, lanes, share, block_rows, seed, epoch, share))
     rows_left = shuffled(blocks[block], seed, epoch, share, block)[row:] if blocks else []
-    row_ranges = [
-        *((number, number + 1) for number in rows_left),
-        *((rows.start, rows.stop) for rows in blocks[block + 1 :]),
-    ]
+    row_ranges = [(number, number + 1) for number in rows_left]
+    row_ranges += [(rows.start, rows.stop) for rows in blocks[block + 1 :]]
     bounds = sorted(set(chain.from_iterable(row_ranges)))
     first_token = dict(zip(bounds, source.first_tokens(bounds), strict=True))
     ranges = [(first_token[start], first_token[stop]) for start, stop in row_ranges]
-    if rows_left:
-        ranges[0] = ranges[0][0] + token, ranges[0][1]
+    if rows_left:  # the first of them was read up to `token`
+        row_start, row_stop = ranges[0]
+        ranges[0] = row_start + token, row_stop
     ranges = joined(ranges)
     start, stop = share_of(cuts, lane, epoch)
-    trained = tokens_by_lane(cuts, epoch)[lane] + stop - start - sum(last - first for first, last in ranges)
+    tokens_left = sum(last - first for first, last in ranges)
+    trained = tokens_by_lane(cuts, epoch)[lane] + (stop - start) - tokens_left
     return SourcePosition(epoch, trained=trained, ranges=ranges)
 
 
@@ -164,7 +177,9 @@ def _blocks(source: Source, lanes: int, share: int, size: int, *seed: int) -> It
         bounds = [source.file_rows[file] + row for row in (start, *inside, stop)]
         spans += [(first, last) for first, last in pairwise(bounds) if first < last]
     for start, stop in shuffled(spans, *seed):
-        yield from (range(*rows) for rows in pairwise([*range(start, max(stop - size, start) + 1, size), stop]))
+        block_starts = range(start, max(stop - size, start) + 1, size)  # a span's last block takes the remainder too
+        for first, last in pairwise([*block_starts, stop]):
+            yield range(first, last)
 
 
 def _seek_points(file: Reader) -> list[int] | None:
@@ -187,7 +202,7 @@ def _checksum(file: Reader) -> int:
     data, checksum = file.file, 0
     if file.format in ("text", "jsonl", "json", "built-in"):
         end_of_row = b"" if file.format == "built-in" else b"\n"
-        for row in (row for extent in file.extents(data.size + 1) for row in file.rows(extent)):
+        for row in chain.from_iterable(map(file.rows, file.extents(data.size + 1))):
             value = row.value[row.overlap :] if isinstance(row.value, str | np.ndarray) else ""
             content = value.encode() if isinstance(value, str) else value.astype(np.int64).tobytes()
             checksum = zlib.crc32(content + (end_of_row if row.ends else b""), checksum)

@@ -21,7 +21,7 @@ class Progress(NamedTuple):
 
 
 def read_stored_progress(checkpoint: Checkpoint) -> dict[str, Any]:
-    """In the format that it was written in. Its checksum is checked when the arrays are read."""
+    """The JSON as it was written, in any format. Its checksum is checked when the arrays are read."""
     folder = checkpoint.folder
     path = folder.checkpoints / str(checkpoint.step)
     try:

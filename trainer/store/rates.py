@@ -31,7 +31,10 @@ class RateSchedule(NamedTuple):
 
 
 def continued(before: Sequence[RateSchedule], new: RateSchedule) -> tuple[RateSchedule, ...]:
-    """With unchanged settings, a run that goes back to an older checkpoint repeats the rates that it had."""
+    """The schedules `before`, with `new` taking over from its step on.
+
+    If the settings are unchanged, nothing is added, so a run that goes back to an older checkpoint repeats its rates.
+    """
 
     def ends_with_new(schedules: Sequence[RateSchedule]) -> bool:
         return bool(schedules) and schedules[-1]._replace(after_step=new.after_step) == new

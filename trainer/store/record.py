@@ -56,12 +56,14 @@ class Record(NamedTuple):
 
 def read_record(folder: RunFolder) -> Record | None:
     if (content := folder.read_whole(folder.record)) is None:
-        if taken := [path for path in (folder.path / folder.metrics.name, folder.checkpoints) if path.exists()]:
-            raise UserError(f"{folder.path} has {taken[0].name} but no run.json. Choose another run.dir.")
+        for path in (folder.path / folder.metrics.name, folder.checkpoints):
+            if path.exists():
+                raise UserError(f"{folder.path} has {path.name} but no run.json. Choose another run.dir.")
         return None
     try:
         stored = json.loads(content)
-        if (found := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        found = stored["format_version"]
+        if found not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"{folder.path} has format {found}; this release reads up to {FORMAT_VERSION}. Upgrade llmtrain."
             )
@@ -91,7 +93,8 @@ def record_of(checkpoint: Checkpoint) -> Record:
 def write_record(folder: RunFolder, record: Record) -> None:
     stored = {"format_version": FORMAT_VERSION, "versions": versions(), **record._asdict()}
     stored["origin"] = record.origin._asdict()
-    stored |= {name: [each._asdict() for each in getattr(record, name)] for name in ("rates", "changes")}
+    stored["rates"] = [schedule._asdict() for schedule in record.rates]
+    stored["changes"] = [change._asdict() for change in record.changes]
     folder.write_whole(folder.record, f"{json.dumps(stored, indent=1)}\n".encode())
 
 
@@ -100,7 +103,9 @@ def check_resume(folder: RunFolder, new: Record) -> list[str]:
     old = read_record(folder)
     if old is None or not folder.has_trained():
         return _check_phase(new.parent, new) if new.parent else []
-    now = identity_of(new) | ({"data.path": new.version_1_files} if old.cuts is None else {})
+    now = identity_of(new)
+    if old.cuts is None:  # the old record has version 1's fingerprint of the data
+        now["data.path"] = new.version_1_files
     if conflicts := differences(identity_of(old, like=now), now):
         raise UserError(
             f"{folder.path} holds a different run. Undo these changes, or choose another run.dir. With --from and "
@@ -110,7 +115,7 @@ def check_resume(folder: RunFolder, new: Record) -> list[str]:
 
 
 def _check_phase(parent: Checkpoint, new: Record) -> list[str]:
-    """That the weights fit the model has been checked when the config was resolved."""
+    """Like `check_resume`, for a new phase. The model was checked against the weights when the config was resolved."""
     old = record_of(parent)
     now = identity_of(new)
     before = identity_of(old, like=now)
@@ -118,7 +123,8 @@ def _check_phase(parent: Checkpoint, new: Record) -> list[str]:
     def changed(keys: list[str]) -> list[str]:
         return differences({key: before.get(key) for key in keys}, {key: now.get(key) for key in keys})
 
-    if conflicts := changed([key for key in keys_with(Change.NEVER) if not is_under(key, ["model"])]):
+    fixed_keys = [key for key in keys_with(Change.NEVER) if not is_under(key, ["model"])]
+    if conflicts := changed(fixed_keys):
         raise UserError(
             f"A phase keeps the optimizer and the tokenizer of its parent. Undo these changes, or take the weights "
             f"alone, with model.init_from={parent} in place of --from:\n  " + "\n  ".join(conflicts)
@@ -127,10 +133,10 @@ def _check_phase(parent: Checkpoint, new: Record) -> list[str]:
 
 
 def identity_of(record: Record, like: dict[str, Any] | None = None) -> dict[str, Any]:
-    """By dotted key. A key of `like` that is newer than the record had its default there."""
+    """The record's identity, by dotted key. A key of `like` that the record is too old to have gets its default."""
     defaults = {key: value for key, value in flatten(_settings(record)) if key in (like or ())}
     identity, may_change = defaults | dict(flatten(record.identity)), keys_with(Change.ON_RESUME)
-    return {key: value for key, value in identity.items() if key not in may_change}  # version 1 stored some of those
+    return {key: value for key, value in identity.items() if key not in may_change}  # version 1 stored some such keys
 
 
 def _settings(record: Record) -> dict[str, Any]:
@@ -155,8 +161,10 @@ def differences(before: dict[str, Any], after: dict[str, Any], form: str = "was 
     old, new = dict(flatten(before)), dict(flatten(after))
     lines = []
     for key in {**old, **new}:
-        pairs: Any = [(old.get(key), new.get(key))]
-        if all(isinstance(side, list) for side in pairs[0]):
-            pairs = zip_longest(*pairs[0])
+        before_value, after_value = old.get(key), new.get(key)
+        if isinstance(before_value, list) and isinstance(after_value, list):  # lists are compared item by item
+            pairs = list(zip_longest(before_value, after_value))
+        else:
+            pairs = [(before_value, after_value)]
         lines += [f"{key}: {form.format(was, now)}" for was, now in pairs if was != now]
     return lines

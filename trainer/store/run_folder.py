@@ -30,6 +30,11 @@ class Hold(NamedTuple):
     variables: dict[str, str]
 
 
+class _FileStamp(NamedTuple):
+    size: int
+    modified_ns: int
+
+
 class RunFolder:
     """Files that grow are written to `local`. That is the folder itself, unless the folder is in a bucket.
 
@@ -50,7 +55,7 @@ class RunFolder:
         self.metrics = self.local / "metrics.jsonl"
         self.tensorboard = self.local / "tensorboard"
         self._lease: bucket.Lease | None = None
-        self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._uploaded: dict[Path, _FileStamp] = {}
         self._uploading = threading.Lock()
 
     @classmethod
@@ -69,10 +74,13 @@ class RunFolder:
         return has_metrics or bool(self.names_in(self.checkpoints))
 
     def saved_steps(self) -> list[int]:
-        """In a bucket a checkpoint is written in place, and its last file marks it as whole."""
+        """The steps of the whole checkpoints, in order."""
         steps = sorted(int(name) for name in self.names_in(self.checkpoints) if re.fullmatch("0|[1-9][0-9]*", name))
+        if not self.in_bucket:
+            return steps
+        # In a bucket a checkpoint is written in place, and its last file marks it as whole.
         marks = {step: self.checkpoints / str(step) / "commit_success.txt" for step in steps}
-        return [step for step, mark in marks.items() if not self.in_bucket or retried_at(mark, mark.exists)]
+        return [step for step, mark in marks.items() if retried_at(mark, mark.exists)]
 
     def names_in(self, folder: Path) -> list[str]:
         """Empty if there is no such folder."""
@@ -112,7 +120,8 @@ class RunFolder:
         """Holds the folder for training, unless this process's launcher does, and keeps a bucket's logs up to date."""
         launcher = os.environ.get(HOLDER_VARIABLE)
         holding = self._leased(launcher, release=False) if launcher else self.held()
-        with holding, self._mirrored() if self.in_bucket else nullcontext():
+        mirroring = self._mirrored() if self.in_bucket else nullcontext()
+        with holding, mirroring:
             yield
 
     def check_held(self) -> None:
@@ -121,12 +130,12 @@ class RunFolder:
             raise self._lost()
 
     def confirm_held(self) -> None:
-        """Asks the bucket, so that the folder is this job's for some time yet. It comes before a write or a removal."""
+        """Renews the lease, so that the folder stays this job's for a while. Call it before a write or a removal."""
         if self._lease and not retried_at(self.path, self._lease.renew):
             raise self._lost()
 
     def make_durable(self) -> None:
-        """Comes just before a checkpoint counts as whole, and so before an older one is removed."""
+        """Flushes or uploads what has been written. Call it before a checkpoint is committed and older ones go."""
         if self.in_bucket:
             return self._upload()
         for path in (self.metrics, *self.checkpoints.glob("*.orbax-checkpoint-tmp*/**/*")):
@@ -163,14 +172,18 @@ class RunFolder:
                 if self._uploaded.get(path) != stamp:
                     self.check_held()
                     stored = self.path / path.relative_to(self.local)
-                    retried_at(stored, partial(stored.write_bytes, retried_at(path, path.read_bytes)))
+                    content = retried_at(path, path.read_bytes)
+                    retried_at(stored, partial(stored.write_bytes, content))
                     self._uploaded[path] = stamp
 
-    def _local_files(self) -> dict[Path, tuple[int, int]]:
-        paths = (
-            path for pattern in (self.metrics.name, "tensorboard/**/*", "logs/*") for path in self.local.glob(pattern)
-        )
-        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()}
+    def _local_files(self) -> dict[Path, _FileStamp]:
+        stamps = {}
+        for pattern in (self.metrics.name, "tensorboard/**/*", "logs/*"):
+            for path in self.local.glob(pattern):
+                if path.is_file():
+                    status = path.stat()
+                    stamps[path] = _FileStamp(status.st_size, status.st_mtime_ns)
+        return stamps
 
     def _lost(self) -> UserError:
         return UserError(
@@ -196,7 +209,7 @@ def _repeating(work: Callable[[], object], seconds: float, last: Callable[[], ob
     patience: float | None = PARTING_SECONDS
     try:
         yield
-        patience = None
+        patience = None  # without an error to report, `last` may take as long as it needs
     finally:
         ended.set()
         thread.join(patience)

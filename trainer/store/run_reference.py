@@ -29,7 +29,7 @@ class Checkpoint(NamedTuple):
         return RunFolder(self.path)
 
     def is_named_by(self, text: str) -> bool:
-        """Also if its run has since been deleted, or has newer checkpoints."""
+        """Whether `text` can mean this checkpoint, even if its run has since been deleted or has newer checkpoints."""
         return any(
             posixpath.normpath(str(reading.folder.path)) == posixpath.normpath(self.path)
             and reading.step in (None, self.step)
@@ -46,7 +46,9 @@ class RunReference(NamedTuple):
         if not steps:
             raise UserError(f"{path} has no checkpoint yet. Train there first, or name another run.")
         if self.step is not None and self.step not in steps:
-            nearest = sorted(sorted(steps, key=lambda step: abs(step - (self.step or 0)))[:LISTED_STEPS])
+            wanted = self.step
+            by_distance = sorted(steps, key=lambda step: abs(step - wanted))
+            nearest = sorted(by_distance[:LISTED_STEPS])
             raise UserError(
                 f"{path} has no checkpoint of step {self.step}. Choose from: {', '.join(map(str, nearest))}. "
                 "checkpoint.keep_every keeps older ones."
@@ -71,7 +73,8 @@ def find_run(text: str) -> RunReference | None:
 
 
 def names_a_checkpoint(text: str) -> bool:
-    return any(reading.step in reading.folder.saved_steps() for reading in _readings(text)[1:])
+    with_a_step = (reading for reading in _readings(text) if reading.step is not None)
+    return any(reading.step in reading.folder.saved_steps() for reading in with_a_step)
 
 
 def find_checkpoint(text: str) -> Checkpoint:
@@ -81,7 +84,7 @@ def find_checkpoint(text: str) -> Checkpoint:
 
 
 def _readings(text: str) -> list[RunReference]:
-    """The literal one is first, because a folder's own name may end like a step."""
+    """What `text` could mean. The literal path comes first, because a folder's own name may end like a step."""
     readings = [RunReference(RunFolder(text), None)]
     if parts := WITH_STEP.fullmatch(str(readings[0].folder.path)):
         readings.append(RunReference(RunFolder(parts["run"]), int(parts["step"])))

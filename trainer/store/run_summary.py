@@ -64,8 +64,10 @@ def summarize(folder: RunFolder) -> RunSummary:
 
 
 def runs_within(path: Path, depth: int = SEARCH_DEPTH) -> list[RunFolder]:
+    if not depth or not path.is_dir():
+        return []
     found: list[RunFolder] = []
-    for child in sorted(path.iterdir()) if depth and path.is_dir() else ():
+    for child in sorted(path.iterdir()):
         with suppress(PermissionError):  # another user's folder hides only itself
             if not child.name.startswith(".") and child.is_dir():
                 is_run = (child / "run.json").exists()
@@ -85,7 +87,7 @@ def _absent_value(key: str) -> int | None:
 
 
 def _settings(record: Record) -> dict[str, Any]:
-    """A key that is newer than the record had its default there."""
+    """The run's settings by dotted key. A key that the record is too old to have gets its default."""
     try:
         return dict(flatten(validate(record.config).model_dump(mode="json")))
     except UserError:  # a value that today's limits refuse can still be shown
@@ -96,15 +98,18 @@ def _checkpoints(folder: RunFolder) -> list[StoredCheckpoint]:
     whole, found = {str(step) for step in folder.saved_steps()}, []
     for name in folder.names_in(folder.checkpoints):
         aside, path = SET_ASIDE.fullmatch(name), folder.checkpoints / name
-        # One without files has been pruned meanwhile.
-        if (aside or name in whole) and (files := retried_at(path, partial(_files, folder, path))):
-            step, reason = (int(aside["step"]), aside["reason"]) if aside else (int(name), None)
-            found.append(StoredCheckpoint(path, step, sum(file["size"] for file in files), _saved_at(files), reason))
+        if not aside and name not in whole:
+            continue
+        files = retried_at(path, partial(_files, folder, path))
+        if not files:  # it has been pruned meanwhile
+            continue
+        step, reason = (int(aside["step"]), aside["reason"]) if aside else (int(name), None)
+        found.append(StoredCheckpoint(path, step, sum(file["size"] for file in files), _saved_at(files), reason))
     return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.path.name))
 
 
 def _files(folder: RunFolder, path: Path) -> list[dict[str, Any]]:
-    """As fsspec describes them. That takes one listing, not a request for each file."""
+    """The files below `path`, as fsspec describes them. That takes one listing, not a request for each file."""
     import fsspec
 
     store, root = ("gcs", path) if folder.in_bucket else ("file", path.resolve())

@@ -17,14 +17,18 @@ def has_tokenizer(folder: RunFolder) -> bool:
 
 def tokenizer_for(config: Config) -> tuple[str, Tokenizer]:
     """The name to record, and the tokenizer. The copy in the run, or in the one that it begins from, comes first."""
-    if (name := config.data.tokenizer or "bytes") == "bytes":
+    name = config.data.tokenizer or "bytes"
+    if name == "bytes":
         return name, load_tokenizer(config.data)
     for source in filter(None, (config.run.dir, config.run.parent, config.model.init_from)):
-        if (run := find_run(source)) and (record := read_record(run.folder)):
-            recorded = record.config["data"]["tokenizer"]
-            if model_location(name, recorded) == recorded and run.folder.has_trained() and has_tokenizer(run.folder):
-                copy = run.folder.path / FOLDER
-                return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy), config.data)
+        run = find_run(source)
+        record = read_record(run.folder) if run else None
+        if not run or not record:
+            continue
+        recorded = record.config["data"]["tokenizer"]
+        if model_location(name, recorded) == recorded and run.folder.has_trained() and has_tokenizer(run.folder):
+            copy = run.folder.path / FOLDER
+            return recorded, HuggingFaceTokenizer(ModelFiles(str(copy), copy), config.data)
     return model_location(name), load_tokenizer(config.data)
 
 
@@ -33,7 +37,8 @@ def save_tokenizer(files: dict[str, bytes], folder: RunFolder) -> None:
     for stale in [path for path in copy.glob("*") if path.name not in files]:
         stale.unlink()
     for name in sorted(files, key=lambda name: name == "tokenizer.json"):  # last, as it marks the copy as whole
-        if not (path := copy / name).exists() or path.read_bytes() != files[name]:
+        path = copy / name
+        if not path.exists() or path.read_bytes() != files[name]:
             copy.mkdir(parents=True, exist_ok=True)
             with naming(path):
                 path.write_bytes(files[name])
