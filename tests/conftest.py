@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -20,6 +21,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def devices_that_compile_quickly():
+    """Halves the time that this process spends compiling. The commands that tests start keep XLA's usual settings."""
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if jax.__version_info__ < (0, 11):  # later releases lack this flag
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    gc.set_threshold(50_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", flags)
+        jax.numpy.ones(2).sum()  # XLA reads its flags once. With the devices started, no test can change their number.
+
+
 @pytest.fixture(scope="session")
 def compiled_programs(tmp_path_factory):
     return tmp_path_factory.mktemp("compiled")
@@ -27,7 +40,6 @@ def compiled_programs(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(request, tmp_path, monkeypatch, compiled_programs):
-    jax.devices()  # started now, so that no test can change their number
     use_compile_cache(str(compiled_programs))  # many tests compile the same step
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
