@@ -46,6 +46,7 @@ class Decoder(nnx.Module):
         for stack in stacks_of(config):
             layers_axis = "layers" if stack == pipelined_stack(config) else None
             for kind in stack.pattern:
+                assert not hasattr(self, kind.name), "each kind of layer needs a name of its own"
                 setattr(self, kind.name, Layer(ParamFactory(config.init_std, kind, layers_axis), config, kind))
         self.final_norm = RMSNorm(params, width, config.norm_eps)
         output = Weight((width, vocabulary), OUTPUT_AXES, Role.OUTPUT, LOGITS)
@@ -69,8 +70,9 @@ class Model:
         batch_axes, length_axes, vocab_axes = compute.layout.spec(LOGITS)
 
         def on_device(table: Array, held_ids: Array, tokens: Array) -> Array:
+            first_held_id = held_ids[0]  # where this device's part of the vocabulary starts
             # In float32, because the backward pass adds up the gradients of every use of a token.
-            rows = take_or_zero(table.astype(jnp.float32), tokens - held_ids[0])
+            rows = take_or_zero(table.astype(jnp.float32), tokens - first_held_id)
             return compute.sum_over(compute.cast(rows), vocab_axes)
 
         x = compute.on_shards(
@@ -90,9 +92,10 @@ class Model:
         schedule, outside = self.compute.schedule, self.compute.outside_the_pipeline()
         routers: Routers = {}
         for stack in stacks_of(self.decoder.config):
-            angles = [embed_positions(positions, k.attention.rotary_size, k.attention.rope) for k in stack.pattern]
+            attentions = [kind.attention for kind in stack.pattern]
+            positions_by_kind = [embed_positions(positions, each.rotary_size, each.rope) for each in attentions]
             compute = self.compute if schedule and schedule.stack == stack.name else outside
-            x, stats = self._run_stack(stack, BlockInput(x, angles, real), compute)
+            x, stats = self._run_stack(stack, BlockInput(x, positions_by_kind, real), compute)
             routers |= stats
         return self.decoder.final_norm(outside.shard(x, RESIDUAL)), routers
 
@@ -106,7 +109,9 @@ class Model:
         tokens = batch_axes, length_axes
 
         def on_device(hidden: Array, targets: Array, scored: Array, output: Array, held_ids: Array) -> Tree:
-            sums = loss_kernel(hidden, compute.cast(output), targets - held_ids[0], scored, vocab_axes)
+            first_held_id = held_ids[0]
+            sums = loss_kernel(hidden, compute.cast(output), targets - first_held_id, scored, vocab_axes)
+            # One entry for each shard of the batch, the length and the vocabulary. They are summed below.
             return jax.tree.map(lambda scalar: scalar[None, None, None], sums)
 
         hidden, output = self._output_layer(hidden)
@@ -145,8 +150,8 @@ class Model:
 
         def run_block(weights: nnx.State, inputs: BlockInput, compute: Compute) -> tuple[Array, Routers]:
             x, routers = inputs.x, {}
-            for kind, layer, angles in zip(stack.pattern, nnx.merge(graph, weights), inputs.positions, strict=True):
-                x, stats = layer(x, angles, inputs.real, compute)
+            for kind, layer, positions in zip(stack.pattern, nnx.merge(graph, weights), inputs.positions, strict=True):
+                x, stats = layer(x, positions, inputs.real, compute)
                 if stats:
                     routers[kind.name] = stats
             return x, routers

@@ -29,7 +29,7 @@ from llmtrain.models.weights import Arrays, Weight, weights_of, with_values
 from llmtrain.presets.arithmetic import ceil_div
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.layout import Layout, Spec
-from llmtrain.presets.rules import BATCHES, Rule
+from llmtrain.presets.rules import BATCHES, NOT_WRITTEN, Rule
 from llmtrain.presets.schema import ModelConfig
 
 PROMPT_CHUNK = 256  # the most tokens of a prompt that go through the model at a time
@@ -55,6 +55,7 @@ class LayerCache:
             # In the equations, g counts the query heads that share a key head.
             grouped = q.reshape(len(indices), kv_heads, -1, key_size).astype(keys.dtype)
             scores = contract("qhgd,hkd->hgqk", grouped, keys[0]) * softmax_scale(kind.key_size, kind.rope)
+            # The cache holds one document, so a token's index in the row is its index in the document.
             mask, key = causal_mask(kind, indices[:, None], indices[:, None]), jnp.arange(capacity)
             is_visible = (mask.first_key <= key) & (key <= mask.last_key)
             probabilities = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
@@ -99,7 +100,7 @@ def one_token_layout(layout: Layout, model: ModelConfig) -> Layout:
     _, embed_axes, hidden_axes = flat.spec(EXPERT_WEIGHT)
     if not model.moe or model.moe.width % flat.get_mesh_axes_size(hidden_axes + embed_axes):
         return flat
-    first_rules = Rule(embed_name, (), written=-1), Rule(hidden_name, hidden_axes + embed_axes, written=-1)
+    first_rules = Rule(embed_name, (), NOT_WRITTEN), Rule(hidden_name, hidden_axes + embed_axes, NOT_WRITTEN)
     return replace(flat, rules=(*first_rules, *flat.rules))
 
 

@@ -25,7 +25,10 @@ class AttentionKind:
     mla: MlaConfig | None
 
     def first_visible_key(self, query: Indices, document_start: Indices) -> Indices:
-        """A query sees the keys from this one up to its own. Every kernel and the cache take their mask from here."""
+        """A query sees the keys from this one up to its own. Every kernel and the cache take their mask from here.
+
+        Returning `document_start` itself tells the kernels that queries see whole documents.
+        """
         return document_start
 
     def flops_per_token(self, length: int) -> float:
@@ -53,6 +56,9 @@ class Stack:
 
     name: str
     pattern: tuple[LayerKind, ...]
+
+    def __post_init__(self) -> None:
+        assert len({len(kind.layers) for kind in self.pattern}) == 1, "every block has one layer of each kind"
 
     @property
     def blocks(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llmtrain.presets.errors import UserError, suggest
-from llmtrain.presets.rules import BATCHES, MeshAxes, Rule, with_inherited, without
+from llmtrain.presets.rules import BATCHES, NOT_WRITTEN, MeshAxes, Rule, with_inherited, without
 from llmtrain.presets.schema import Config
 
 LogicalAxes = Sequence[str | None]
@@ -105,7 +105,7 @@ class Layout:
 
     @cached_property
     def _outside(self) -> "Layout":
-        fallbacks = [Rule(name, (), written=-1) for name in BATCHES]  # for a batch dimension that no rule splits
+        fallbacks = [Rule(name, (), NOT_WRITTEN) for name in BATCHES]  # for a batch dimension that no rule splits
         rules = []
         for rule in (*self.inside_a_stage().rules, *fallbacks):
             rules.append(rule._replace(axes=rule.axes + self.stage_axes) if rule.name in BATCHES else rule)

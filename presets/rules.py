@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 MeshAxes = tuple[str, ...]
 
+NOT_WRITTEN = -1  # as `Rule.written`, for a rule that the code adds
+
 
 class Rule(NamedTuple):
     name: str

@@ -35,7 +35,9 @@ class DivergenceCheck:
 
     def is_usual(self, metrics: Metrics) -> bool:
         """Whether a step was sound and in no spike, so that the checkpoints before it may replace older ones."""
-        return not self.fault(metrics) and not metrics["loss"] > (self.usual_loss or math.inf) + SPIKE_NATS
+        if self.fault(metrics) or not metrics["scored_tokens"]:  # a step that scores nothing shows nothing
+            return False
+        return self.usual_loss is None or metrics["loss"] <= self.usual_loss + SPIKE_NATS
 
     def add(self, metrics: Metrics) -> None:
         if self.first_loss is None and not metrics["skipped"] and metrics["scored_tokens"]:

@@ -15,7 +15,7 @@ class _News(NamedTuple):
     """What one host tells the others."""
 
     is_out_of_data: bool = False
-    must_stop: bool = False
+    was_stopped: bool = False
     signal: int | None = None
 
 
@@ -26,7 +26,7 @@ class Feed:
         self.hosts, self.has_epochs = hosts, has_epochs
         self.wait_seconds = 0.0  # for the last batch
         self.error: BaseException | None = None  # to be raised once the steps so far are saved
-        self._must_stop = False
+        self.was_stopped = False  # by a call of `stop`
         self._own_signal: int | None = None
         # These two are the same on all hosts.
         self.stop_signal: int | None = None
@@ -34,10 +34,11 @@ class Feed:
 
     def stop(self, error: BaseException | None = None) -> None:
         """No host gets a further batch."""
-        self._must_stop, self.error = True, self.error or error
+        self.was_stopped = True
+        self.error = self.error or error
 
     def stop_for_signal(self, number: int) -> None:
-        self._must_stop, self._own_signal = True, self._own_signal or number
+        self._own_signal = self._own_signal or number
 
     def next_batch(self) -> Batch | None:
         """None on every host or on none. The hosts agree while the devices are busy with the step before."""
@@ -49,11 +50,19 @@ class Feed:
             is_out_of_data = self.has_epochs and _is_all_padding(batch)
         except (UserError, OSError) as error:
             self.stop(error)
-        own = _News(is_out_of_data, self._must_stop, self._own_signal)
-        news = [_News(*each) for each in self.hosts.gather(own if own != _News() else None).values()]
-        self.stop_signal = next((each.signal for each in news if each.signal), None)
+        news = self._exchange(_News(is_out_of_data, self.was_stopped, self._own_signal))
         self.data_ended = sum(each.is_out_of_data for each in news) == self.hosts.count
-        return None if self.data_ended or any(each.must_stop for each in news) else batch
+        return None if self.data_ended or self.stop_signal or any(each.was_stopped for each in news) else batch
+
+    def finish(self) -> None:
+        """Every host calls it after the last step, so that a signal that came during that step is known too."""
+        self._exchange(_News(signal=self._own_signal))
+
+    def _exchange(self, own: _News) -> list[_News]:
+        has_news = own != _News()  # usually no host has any, and then nothing is sent
+        news = [_News(*each) for each in self.hosts.gather(own if has_news else None).values()]
+        self.stop_signal = next((each.signal for each in news if each.signal), None)
+        return news
 
 
 def _is_all_padding(batch: Batch) -> bool:

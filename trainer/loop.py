@@ -67,6 +67,7 @@ def _loop(run: Run, train_step: TrainStep, first_batch: Batch, last_step: int, o
 
     _judge_last_state(run, train_step, run.usual_batch or step.batch)
     run.checkpoints.wait()  # an error that is raised next would cut the other hosts' writes short
+    run.feed.finish()
 
 
 def _take_step(run: Run, train_step: TrainStep, batch: Batch) -> _Step:
@@ -95,7 +96,7 @@ def _report(run: Run, step: _Step, validate: bool) -> Metrics:
 
 def _call_back(run: Run, on_step: OnStep, metrics: Metrics) -> None:
     """If the callback raises, the run is saved before its error goes on to the caller."""
-    if run.feed.error:
+    if run.feed.was_stopped:
         return
     try:
         on_step(metrics)

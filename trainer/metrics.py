@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 Metrics = dict[str, Any]  # numbers, by the names in metrics.jsonl
 OnStep = Callable[[Metrics], object]
 
-# An objective may not report a metric of its own under one of these.
+# An objective may not report a metric of its own under one of these, or one that begins with eval_.
 RESERVED_NAMES = {
     *("step", "loss", "grad_norm", "learning_rate", "skipped", "tokens", "scored_tokens", "tokens_seen"),
-    *("input_seconds", "step_seconds", "tokens_per_second", "mfu", "max_expert_load", "dead_experts", "eval_loss"),
+    *("input_seconds", "step_seconds", "tokens_per_second", "mfu", "max_expert_load", "dead_experts", "balance_loss"),
 }
 
 

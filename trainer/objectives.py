@@ -15,6 +15,7 @@ from llmtrain.models.decoder import Model, Routers
 from llmtrain.models.kernels.portable.loss import cross_entropy_sum
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.schema import TrainConfig
+from llmtrain.trainer.metrics import RESERVED_NAMES
 
 
 class Mean(NamedTuple):
@@ -57,10 +58,20 @@ def training_objective(config: TrainConfig, own: Objective | None = None) -> Obj
 
     def with_balance_loss(model: Model, batch: Batch) -> Sums:
         sums = objective(model, batch)
-        penalties = dict(sums.penalties)
+        _check(sums, model)
+        metrics, penalties = dict(sums.metrics), dict(sums.penalties)  # JAX cannot trace the read-only defaults
         if sums.routers:
             total = sum(stats.balance_loss.sum() for stats in sums.routers.values())
             penalties["balance_loss"] = Mean(total, batch.real.sum())  # type: ignore[arg-type]
-        return sums._replace(metrics=dict(sums.metrics), penalties=penalties)
+        return sums._replace(metrics=metrics, penalties=penalties)
 
     return with_balance_loss
+
+
+def _check(sums: Sums, model: Model) -> None:
+    if model.decoder.config.moe and not sums.routers:
+        raise UserError("The objective must return the routers that model.blocks gave it, to keep them balanced.")
+    names = [*sums.metrics, *sums.penalties]
+    for name in names:
+        if name in RESERVED_NAMES or name.startswith("eval_") or names.count(name) > 1:
+            raise UserError(f"The objective reports {name}, a name that is in use already. Choose another.")

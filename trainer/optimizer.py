@@ -26,6 +26,7 @@ def learning_rate(schedules: Sequence[RateSchedule], step: Array) -> Array:
         reached = rates(schedule.after_step)
         if schedule.peak < before.peak:  # a user lowers the peak to end a spike, so the lower rate applies at once
             in_proportion = reached * (schedule.peak / before.peak)
+            # The new schedule's own rate, but kept between the scaled-down rate and the old one.
             reached = jnp.clip(_plain_rates(schedule)(schedule.after_step), in_proportion, reached)
         rates = _rates_from(reached, schedule)
         rate = jnp.where(step > schedule.after_step, rates(step), rate)

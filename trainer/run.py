@@ -126,7 +126,9 @@ def _open(trainer: Trainer, folder: RunFolder, hosts: Hosts, quiet_libraries: bo
     validation = Validation(trainer, hosts)
     state, progress, notes = find_start(trainer, folder, hosts)
     step = int(jax.block_until_ready(state).step)
-    if step != plan.past.step and plan.rates != plan.past.rates:  # the newest checkpoint was damaged
+    fell_back = step != plan.past.step  # to an older checkpoint, as the newest was damaged
+    has_new_schedule = plan.rates != plan.past.rates
+    if fell_back and has_new_schedule:
         raise UserError("\n".join([*notes, f"The new schedule must begin at step {step}. Run the command again."]))
     feed.batches.set_state(progress.lanes)
     saved_positions = _gather_positions(progress.lanes, hosts)

@@ -1,7 +1,7 @@
 """The training state, and the programs that create, update and evaluate it on a mesh."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,9 +18,8 @@ from llmtrain.models.parallel.context import in_zigzag_order
 from llmtrain.models.parallel.pipeline import into_microbatches
 from llmtrain.models.pattern import layer_kinds
 from llmtrain.models.weights import Arrays, initial_value, trained, weights_of, with_values
-from llmtrain.presets.errors import UserError
 from llmtrain.trainer.cluster.hosts import Hosts
-from llmtrain.trainer.metrics import RESERVED_NAMES, DeviceMetrics, router_health
+from llmtrain.trainer.metrics import DeviceMetrics, router_health
 from llmtrain.trainer.objectives import Mean, Objective, Sums, next_token, training_objective
 from llmtrain.trainer.optimizer import learning_rate, make_optimizer
 from llmtrain.trainer.placement import Placement
@@ -97,8 +96,8 @@ class Trainer:
         router = {name: initial_value(name, weight, key) for name, weight in self.weights.items() if not weight.trains}
         return self._first_state(params, router)
 
-    def _first_state(self, params: Arrays, router: Arrays) -> TrainState:
-        return TrainState(jnp.zeros((), jnp.int32), params, router, self._optimizer(0.0).init(params))
+    def _first_state(self, params: Arrays, router_biases: Arrays) -> TrainState:
+        return TrainState(jnp.zeros((), jnp.int32), params, router_biases, self._optimizer(0.0).init(params))
 
     def _optimizer(self, rate: Array | float) -> optax.GradientTransformation:
         return make_optimizer(self.config.optimizer, self.trained_weights, self.compute, rate)
@@ -109,8 +108,11 @@ class Trainer:
     def host_rows(self) -> Sequence[int]:
         """The rows of a batch that this host's devices hold."""
         rows = range(self.config.train.rows)
-        indices = self.batch_sharding.addressable_devices_indices_map((len(rows),)).values()
-        return sorted({row for (held,) in filter(None, indices) for row in rows[held]})
+        held: set[int] = set()
+        for index in self.batch_sharding.addressable_devices_indices_map((len(rows),)).values():
+            if index:  # a tuple with one slice
+                held.update(rows[index[0]])
+        return sorted(held)
 
     def place(self, batch: Batch) -> Batch:
         """From this host's rows to a global batch on the devices."""
@@ -155,40 +157,32 @@ class Trainer:
         metrics = DeviceMetrics(scalars, by_layer=router_health(self._loads(sums.routers)))
         return TrainState(step, params, router, unless_skipped(moments, old_moments)), metrics
 
-    def gradients(self, params: Arrays, router: Arrays, batch: Batch) -> tuple[Arrays, Sums]:
+    def gradients(self, params: Arrays, router_biases: Arrays, batch: Batch) -> tuple[Arrays, Sums]:
         """The gradient of the batch's mean loss plus its penalties, and the objective's sums over the batch."""
 
         def sums_of(params: Arrays, microbatch: Batch) -> Sums:
-            sums = self._apply(self.objective, params | router, microbatch)
-            self._check_sums(sums)
-            return sums
+            return self._apply(self.objective, params | router_biases, microbatch)
 
-        def weights_in(sums: Sums) -> list[Array]:
+        def divisors_of(sums: Sums) -> list[Array]:
             return [term.weight for term in _terms(sums)]
 
-        # A microbatch divides by the weights of the whole batch. Finding them costs nothing, unless they depend on the
+        # A microbatch divides by the whole batch's divisors. Finding them costs nothing, unless they depend on the
         # model, because the compiler drops all work that they do not need.
-        whole_weights = None
+        whole_divisors = None
         if self.config.train.grad_accum > 1:
-            whole_weights = self._sum_over_microbatches(lambda part: weights_in(sums_of(params, part)), batch)
+            whole_divisors = self._sum_over_microbatches(lambda part: divisors_of(sums_of(params, part)), batch)
 
         def loss_of(params: Arrays, microbatch: Batch) -> tuple[Array, Sums]:
             sums = sums_of(params, microbatch)
-            weights = lax.stop_gradient(whole_weights or weights_in(sums))
-            means = [_mean(Mean(term.total, weight)) for term, weight in zip(_terms(sums), weights, strict=True)]
-            return sum(means[1:], means[0]), sums
+            divisors = lax.stop_gradient(whole_divisors or divisors_of(sums))
+            means = [_mean(Mean(term.total, each)) for term, each in zip(_terms(sums), divisors, strict=True)]
+            return reduce(jnp.add, means), sums
 
         return self._sum_over_microbatches(lambda part: jax.grad(loss_of, has_aux=True)(params, part), batch)
 
     def _apply(self, objective: Objective, values: Arrays, batch: Batch) -> Sums:
         model = Model(with_values(self.decoder, values), self.compute)
         return objective(model, jax.tree.map(lambda x: in_zigzag_order(x, self.compute), batch))
-
-    def _check_sums(self, sums: Sums) -> None:
-        if self.config.model.moe and not sums.routers:
-            raise UserError("The objective must return the routers that model.blocks gave it, to keep them balanced.")
-        if taken := sorted(RESERVED_NAMES & {*sums.metrics, *sums.penalties}):
-            raise UserError(f"The objective reports {taken[0]}, which every step reports already. Choose another name.")
 
     def _sum_over_microbatches(self, function: Callable[[Batch], Tree], batch: Batch) -> Tree:
         count = self.config.train.grad_accum

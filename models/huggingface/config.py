@@ -95,7 +95,7 @@ def differences(model: ModelConfig, other: ModelConfig, but: Sequence[str] = ())
     for key, value in ours.items():
         if value != theirs.get(key):
             lines.append(f"model.{key}={json.dumps(value)} in place of {json.dumps(theirs.get(key))}")
-        elif any(name.startswith(f"{key}.") for name in theirs):
+        elif any(name.startswith(f"{key}.") for name in theirs):  # null here, but a whole section in the other model
             lines.insert(0, f"model.{key}=null")  # first, as other differences follow from it
     return lines
 

@@ -81,6 +81,6 @@ def _rotary_rows(model: ModelConfig, part: str, outputs: int) -> np.ndarray | No
     if not model.mla or part not in ("attention.query_up.weight", "attention.kv_down.weight"):
         return None
     rows = np.arange(outputs).reshape(model.heads if "query" in part else 1, -1)
-    rotary = rows[:, -model.mla.rope_dim :]
+    rotary = rows[:, -model.mla.rope_dim :]  # a view, so the next line reorders `rows` in place
     rotary[:] = np.concatenate([rotary[:, 0::2], rotary[:, 1::2]], axis=1)
     return rows.ravel()

@@ -10,7 +10,7 @@ from llmtrain.presets.rules import MeshAxes
 class AttentionMask(NamedTuple):
     """Each query sees the keys from its `first_key` to its `last_key`, both included.
 
-    The arrays are [batch, queries], and hold indices into the row's keys. None of them may fall along a row.
+    The arrays are [batch, queries], and hold indices into the row's keys. Each is non-decreasing along a row.
     """
 
     first_key: Array
@@ -20,7 +20,7 @@ class AttentionMask(NamedTuple):
     @property
     def is_whole_documents(self) -> bool:
         """Whether each query sees its document from the start, which is all that some kernels can do."""
-        return self.first_key is self.document_start
+        return self.first_key is self.document_start  # identity, since this is decided while tracing
 
 
 class Matmul(Protocol):

@@ -49,9 +49,8 @@ def _rms_norm_backward(eps: float, saved: tuple[Array, Array], d_out: Array) -> 
     # A change along x itself cancels out, so that part of the gradient is taken away.
     along_x = _mean(x.astype(jnp.float32) * d_out * scale) * inverse_rms**2
     d_scale = sum_along(x * inverse_rms * d_out, tuple(range(x.ndim - 1))).ravel()
-    return ((d_out * scale.astype(jnp.float32) - x * along_x) * inverse_rms).astype(x.dtype), d_scale.astype(
-        scale.dtype
-    )
+    d_x = (d_out * scale.astype(jnp.float32) - x * along_x) * inverse_rms
+    return d_x.astype(x.dtype), d_scale.astype(scale.dtype)
 
 
 rms_norm.defvjp(lambda x, scale, eps: (rms_norm(x, scale, eps), (x, scale)), _rms_norm_backward)

@@ -40,7 +40,8 @@ class MixtureOfExperts(nnx.Module):
             """Every device takes all the tokens through the experts that it holds, and the results are summed."""
             held = len(down)
             is_held = experts // held == lax.axis_index(axes.experts)
-            out = kernels.experts(x, jnp.where(is_held, experts % held, held), gates, gate_up, down)
+            local_experts = jnp.where(is_held, experts % held, held)  # one past the last expert is padding
+            out = kernels.experts(x, local_experts, gates, gate_up, down)
             return compute.sum_over(out, axes.experts + axes.hidden)
 
         batch_axes, length_axes, _ = activation_spec(EXPERT_HIDDEN, compute.layout, x.shape[1])

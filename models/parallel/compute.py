@@ -56,17 +56,17 @@ class Compute:
 
     def weight(self, value: Array, logical: LogicalAxes, wanted: Spec, dtype: str | None = None) -> Operand:
         """A weight for `on_shards`. Each device receives it sharded as `wanted`, however the rules store it."""
-        wanted_anywhere = sum(wanted, ())
-        entering, gathered = [], []
+        wanted_anywhere = [axis for axes in wanted for axis in axes]
+        spec_on_entry, gathered = [], []
         for stored_axes, wanted_axes in zip(self.layout.spec(logical), wanted, strict=True):
             # Axes that follow the wanted ones, and that no dimension wants, are gathered by hand. That is FSDP.
             # Any other change of layout is left to XLA's partitioner.
             spare_axes = without(stored_axes, wanted_anywhere)
             by_hand = stored_axes == wanted_axes + spare_axes
-            entering.append(stored_axes if by_hand else wanted_axes)
+            spec_on_entry.append(stored_axes if by_hand else wanted_axes)
             gathered.append(spare_axes if by_hand else ())
         dtype = cpu.held_weight_dtype(dtype or self.dtype, self.platform)
-        return Operand(value, tuple(entering), lambda shard: gather_weight(shard, tuple(gathered), dtype))
+        return Operand(value, tuple(spec_on_entry), lambda shard: gather_weight(shard, tuple(gathered), dtype))
 
     def on_shards(
         self,

@@ -35,5 +35,7 @@ def gather_in_order(x: Array, axes: MeshAxes) -> Array:
     """From a device's chunks of [batch, length, ...] to the whole sequence in its true order."""
     if not axes:
         return x
-    early, late = jnp.split(lax.all_gather(x, axes, axis=1), 2, axis=2)
+    chunks = lax.all_gather(x, axes, axis=1)  # [batch, shards, an early and a late chunk, ...]
+    early, late = jnp.split(chunks, 2, axis=2)
+    # The first shard holds the last of the late chunks.
     return jnp.concatenate([early, jnp.flip(late, 1)], axis=1).reshape(len(x), -1, *x.shape[2:])

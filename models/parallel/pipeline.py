@@ -16,7 +16,7 @@ from jax import Array, lax
 from llmtrain.models.kernels.remat import rematerialize
 from llmtrain.models.parallel.compute import Compute
 from llmtrain.models.parallel.schedule import EMPTY, Schedule
-from llmtrain.models.parallel.sharding import HEADS, RESIDUAL
+from llmtrain.models.parallel.sharding import BATCH_AND_LENGTH, RESIDUAL
 from llmtrain.presets.layout import Layout
 from llmtrain.presets.rules import BATCHES, LOGICAL_AXES, MeshAxes
 
@@ -102,7 +102,7 @@ def run_pipeline(
         return compute.sum_over(out, stage_axes), jax.tree.map(sum_by_slot, stats)
 
     stage_numbers = jnp.arange(schedule.stages)
-    inputs = inputs._replace(x=compute.shard(inputs.x, RESIDUAL), real=compute.shard(inputs.real, HEADS[:2]))
+    inputs = inputs._replace(x=compute.shard(inputs.x, RESIDUAL), real=compute.shard(inputs.real, BATCH_AND_LENGTH))
     out, stats = compute.on_shards(
         run_stage,
         [(replica_axes,), ()],

@@ -17,7 +17,7 @@ class Schedule:
     """A microbatch goes round the stages `repeats` times, and passes `depth` slots at each visit.
 
     Microbatches enter in groups of one a stage. One that leaves the last stage then finds the first stage free on
-    the very next tick, so nothing waits in a buffer between rounds.
+    the very next tick, so nothing waits in a buffer between laps.
     """
 
     stack: str
@@ -71,7 +71,7 @@ def plan_schedule(model: ModelConfig, config: PipelineConfig, stages: int, rows:
     most_repeats = ceil_div(stack.blocks, stages)
     if config.repeats and config.repeats > most_repeats:
         raise UserError(
-            f"pipeline.repeats={config.repeats} would leave whole rounds empty: {stack.blocks} layers on {stages} "
+            f"pipeline.repeats={config.repeats} would leave whole laps empty: {stack.blocks} layers on {stages} "
             f"stages fill {most_repeats}. Lower it, or set it to null."
         )
     counts = [config.microbatches] if config.microbatches else [n for n in range(1, 8 * stages + 1) if rows % n == 0]

@@ -9,6 +9,7 @@ from llmtrain.presets.rules import MeshAxes, without
 from llmtrain.presets.schema import Config
 
 RESIDUAL = ("activation_batch", "activation_norm_length", "activation_embed")
+BATCH_AND_LENGTH = ("activation_batch", "activation_length")
 HEADS = ("activation_batch", "activation_length", "activation_heads", None)
 MLP_HIDDEN = ("activation_batch", "activation_length", "activation_mlp")
 LOGITS = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")

@@ -67,7 +67,11 @@ def test_a_resume_without_it_is_refused():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"routers": {}}, "return the routers"), ({"metrics": {"loss": Mean(1, 1)}}, "reports loss")],
+    [
+        ({"routers": {}}, "return the routers"),
+        ({"penalties": {"balance_loss": Mean(1, 1)}}, "reports balance_loss"),
+        ({"metrics": {"loss": Mean(1, 1)}}, "reports loss"),
+    ],
 )
 def test_sums_that_would_mislead_are_refused(change, message):
     trainer = Trainer(trainer_for("deepseek").plan, objective=lambda *given: next_token(*given)._replace(**change))

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 from llmtrain.presets.errors import UserError
@@ -37,8 +38,8 @@ def as_list(names: PathLike | Iterable[PathLike]) -> list[str]:
     return [os.fspath(names)] if isinstance(names, str | os.PathLike) else [os.fspath(name) for name in names]
 
 
-def check_count(name: str, value: int | None, least: int, most: int) -> None:
-    if value is not None and not (isinstance(value, int) and least <= value <= most):
+def check_count(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise UserError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
 
 

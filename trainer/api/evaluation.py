@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llmtrain.data.validation import figures
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.api.arguments import Cluster, PathLike, SettingsLike, as_list, as_overrides
+from llmtrain.trainer.api.arguments import Cluster, PathLike, SettingsLike
 from llmtrain.trainer.api.observer import Observer
 from llmtrain.trainer.api.opening import opened
 from llmtrain.trainer.saved.saved_model import SavedModel
@@ -47,8 +47,7 @@ def evaluate(
     `source` is a run's folder, RUN@STEP, or a Hugging Face model's name or folder. The other arguments are `train`'s.
     """
     observer = observer or Observer()
-    job = as_list(presets), as_overrides(settings), SavedModel.eval_plan, devices, cluster or Cluster(), observer
-    with opened(source, *job) as (saved, trainer):
+    with opened(source, settings, presets, SavedModel.eval_plan, devices, cluster, observer) as (saved, trainer):
         from llmtrain.trainer.saved.inference import running_losses
 
         corpus, train = trainer.plan.validation, trainer.config.train

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from llmtrain.presets.errors import UserError
-from llmtrain.trainer.api.arguments import Cluster, PathLike, SettingsLike, as_list, as_overrides, check_count
+from llmtrain.trainer.api.arguments import Cluster, PathLike, SettingsLike, check_count
 from llmtrain.trainer.api.observer import Observer
 from llmtrain.trainer.api.opening import opened
 from llmtrain.trainer.saved.saved_model import NO_TOKENIZER, SavedModel
@@ -55,8 +55,7 @@ def generate(
         temperature = 1.0 if top_k or top_p else 0.0
     _check_arguments(prompt, max_tokens, temperature, top_k, top_p, seed)
     observer = observer or Observer()
-    job = as_list(presets), as_overrides(settings), SavedModel.plan, devices, cluster or Cluster(), observer
-    with opened(source, *job) as (saved, trainer):
+    with opened(source, settings, presets, SavedModel.plan, devices, cluster, observer) as (saved, trainer):
         from llmtrain.models.sampling import Sampling
         from llmtrain.trainer.saved.inference import make_generator
 
@@ -91,7 +90,8 @@ def _check_arguments(
     prompt: str, max_tokens: int, temperature: float, top_k: int | None, top_p: float | None, seed: int
 ) -> None:
     check_count("max_tokens", max_tokens, 1, MAX_TOKENS)
-    check_count("top_k", top_k, 1, MAX_INTEGER)
+    if top_k is not None:
+        check_count("top_k", top_k, 1, MAX_INTEGER)
     check_count("seed", seed, 0, MAX_INTEGER)
     if not 0 <= temperature < math.inf:
         raise UserError("The temperature must be a finite number, from 0 up.")

@@ -25,6 +25,7 @@ class Observer:
     """This one logs what the user should know as warnings, and shows nothing else. The calls come in this order."""
 
     owns_the_terminal = False  # if so, libraries' warnings go only to the run's log
+    is_first_host = True
 
     def joined(self, hosts: Hosts) -> None:
         self.is_first_host = hosts.is_first

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from llmtrain.data.index import Indexing
 from llmtrain.presets.errors import UserError
 from llmtrain.presets.hardware import MAX_DEVICES
 from llmtrain.presets.layout import fewest_devices
-from llmtrain.trainer.api.arguments import Cluster, PathLike, check_count
+from llmtrain.trainer.api.arguments import Cluster, PathLike, SettingsLike, as_list, as_overrides, check_count
 from llmtrain.trainer.api.observer import Observer
 from llmtrain.trainer.cluster.job import joined
 from llmtrain.trainer.plan.downloads import download_tokenizer, download_weights, first_host_first
@@ -31,15 +31,17 @@ MakePlan = Callable[[SavedModel, int, int, Indexing], Plan]  # for so many devic
 @contextmanager
 def opened(
     source: PathLike,
-    presets: list[str],
-    overrides: list[str],
+    settings: SettingsLike,
+    presets: PathLike | Iterable[PathLike],
     make_plan: MakePlan,
     devices: int | None,
-    cluster: Cluster,
+    cluster: Cluster | None,
     observer: Observer,
 ) -> Iterator[tuple[SavedModel, "Trainer"]]:
     """Joins the job if there is one. No weight has been read yet."""
-    check_count("devices", devices, 1, MAX_DEVICES)
+    if devices is not None:
+        check_count("devices", devices, 1, MAX_DEVICES)
+    presets, overrides, cluster = as_list(presets), as_overrides(settings), cluster or Cluster()
     open_model = partial(SavedModel.open, os.fspath(source), presets, overrides)
     # A hub model is opened only after joining, so that the first host alone asks the hub.
     run = open_model().config.run if find_run(os.fspath(source)) else resolve_run(presets, overrides)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from llmtrain.presets.errors import UserError
@@ -71,8 +72,11 @@ def train(
     Raises:
         UserError: For bad settings, data or folders.
         Diverged: With the last sound checkpoint in its `checkpoint`.
+
+    In a job of several hosts nothing is raised. An error ends every host's process, with the command's exit code.
     """
-    check_count("stop_at", stop_at, 1, MAX_STEPS)
+    if stop_at is not None:
+        check_count("stop_at", stop_at, 1, MAX_STEPS)
     observer, overrides = observer or Observer(), as_overrides(settings)
     if parent is not None:
         overrides.append(f"run.parent={RunFolder(os.fspath(parent)).path}")
@@ -104,7 +108,8 @@ def rehearse(
     presets: list[str], overrides: list[str], devices: int | None, cluster: Cluster, observer: Observer
 ) -> tuple[Plan, list[str]]:
     """Makes every check of `train`, and writes nothing. Returns the plan, and what a resume would change."""
-    with _prepared(_Job(presets, overrides, devices, cluster, None, None, observer), dry_run=True) as (trainer, _):
+    job = _Job(presets, overrides, devices, cluster, stop_at=None, objective=None, observer=observer)
+    with _prepared(job, dry_run=True) as (trainer, _):
         return trainer.plan, check_resume(_folder_of(trainer.plan), trainer.plan.record())
 
 
@@ -122,7 +127,8 @@ class _Job:
 @contextmanager
 def _prepared(job: _Job, dry_run: bool) -> Iterator[tuple["Trainer", Hosts]]:
     """Joins the other hosts, makes the plan, and lays the model out on the devices."""
-    check_count("devices", job.devices, 1, MAX_DEVICES)
+    if job.devices is not None:
+        check_count("devices", job.devices, 1, MAX_DEVICES)
     observer, place, asked_hosts = job.observer, job.cluster.place(), job.cluster.hosts
     if not place and not dry_run and asked_hosts not in (None, 1):
         raise UserError("Only the command starts local hosts. Give the cluster a coordinator and a host_id as well.")
@@ -164,5 +170,8 @@ def _name_of(objective: "Objective | None") -> str | None:
     """What the record keeps of a user's objective, so that a resume without it is refused."""
     if objective is None:
         return None
-    function = getattr(objective, "func", objective)  # inside a functools.partial
-    return getattr(function, "__name__", type(function).__name__)
+    if isinstance(objective, partial):  # its plain arguments, such as a weight, are part of what it minimises
+        arguments = sorted(objective.keywords.items())
+        plain = [f"{name}={value!r}" for name, value in arguments if isinstance(value, int | float | str)]
+        return f"{_name_of(objective.func)}({', '.join(plain)})"
+    return getattr(objective, "__name__", type(objective).__name__)

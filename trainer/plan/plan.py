@@ -157,8 +157,10 @@ def _pipeline_schedule(config: Config, layout: Layout) -> Schedule | None:
 
 def _id_limit(given: Config, config: Config, tokenizer: Tokenizer, purpose: Purpose) -> int | None:
     """The size of the vocabulary that the data's token ids must fit, or None if any id is accepted."""
-    checks_ids = given.model.vocab_size or tokenizer.marks_ids or config.data.skip_bad_rows or purpose != "inspect"
-    return config.model.vocab_size if checks_ids else None
+    is_vocabulary_given = given.model.vocab_size or tokenizer.marks_ids
+    if purpose == "inspect" and not is_vocabulary_given and not config.data.skip_bad_rows:
+        return None
+    return config.model.vocab_size
 
 
 def _checked_length(config: Config, past: Past) -> RunLength:

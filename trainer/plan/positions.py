@@ -49,6 +49,7 @@ def _source_positions(handover: Handover, old: ParentSource | None, hosts: Hosts
     by_host = hosts.gather(own_leftovers)
     leftovers = (Leftover(*fields) for sent in by_host.values() for fields in sent)
     shares = deal(leftovers, train.rows, train.seq_len)
+    # Only the sum of `trained` over the lanes is ever read, so lane 0 carries all of it.
     return [
         SourcePosition(epoch, trained=old.trained if lane == 0 else 0, ranges=share)
         for lane, share in enumerate(shares)

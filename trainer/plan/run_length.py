@@ -69,5 +69,6 @@ def planned_tokens(config: Config, corpus: Corpus, origin: Origin) -> list[int]:
         weight = sources[number].weight
         tokens = round(min(tokens_left * weight / weight_left, available[number]))
         planned[number] += tokens
-        tokens_left, weight_left = tokens_left - tokens, max(weight_left - weight, math.ulp(0))
+        tokens_left -= tokens
+        weight_left = max(weight_left - weight, math.ulp(0))  # rounding must not leave 0 to divide by
     return planned

@@ -118,8 +118,9 @@ def _add_weight(cost: Cost, config: Config, layout: Layout, weight: Weight, moe:
         return
 
     # As in `project`, an axis that divides the tokens is FSDP and is gathered. Others stay split, as the experts do.
-    experts = weight.stacked_dimensions
-    used_spec = (*stored_spec[:experts], *(without(axes, token_axes) for axes in stored_spec[experts:]))
+    expert_dimensions = weight.stacked_dimensions  # 1 for routed experts, and else 0
+    expert_spec, matrix_spec = stored_spec[:expert_dimensions], stored_spec[expert_dimensions:]
+    used_spec = (*expert_spec, *(without(axes, token_axes) for axes in matrix_spec))
     gathered_axes = without(sum(stored_spec, ()), sum(used_spec, ()))
     used = weight.size // _shards(layout, used_spec)
     cost.gathered += used

@@ -66,7 +66,8 @@ def estimate_memory(costs: Costs, config: Config, schedule: Schedule | None) -> 
 def _kept_for_backward(cost: Cost, rows: float, config: Config) -> float:
     """The bytes that one run of a block leaves for the backward pass."""
     itemsize, remat = config.train.itemsize, config.train.remat
-    routed, routed_hidden = (0, 0) if cost.is_exchanged else (cost.routed, cost.routed_hidden)  # it keeps nothing
+    # The exchange keeps nothing, and recomputes these in its backward pass.
+    routed, routed_hidden = (0, 0) if cost.is_exchanged else (cost.routed, cost.routed_hidden)
     routing = 3 * 4 * cost.choices  # the experts, and the sorting in both directions, as int32
     if remat == "full":
         return rows * (itemsize * cost.residual + routing)

@@ -45,7 +45,7 @@ class Network:
         room = layout.devices // math.prod(layout.slices) if chip.torus else chip.node
         for axis, size in reversed(layout.within_a_slice.items()):
             self.in_a_node[axis] = math.gcd(size, room) if layout.devices > room else size
-            room = room // size if self.in_a_node[axis] == size else 1
+            room = room // size if self.in_a_node[axis] == size else 1  # once an axis crosses nodes, earlier ones do
 
     def delays(self, traffic: Traffic, scale: float = 1) -> list[Delay]:
         """`scale` multiplies the bytes."""

@@ -117,7 +117,7 @@ class Planner:
 
     def _free_devices(self) -> int:
         """The product of the sizes that the search chooses, once the pinned axes and the slices have theirs."""
-        rest = dict.fromkeys(self.axes[:1], -1)
+        rest = dict.fromkeys(self.axes[:1], -1)  # the first free axis takes all the devices that are left
         layout = resolve_layout(_changed(self.config, {"parallelism": self.fixed | rest}), self.topology.devices)
         return layout.devices // math.prod([*self.fixed.values(), *layout.slices])
 

@@ -60,8 +60,10 @@ def _delays_of_a_run(cost: Cost, rows: float, config: Config, network: Network, 
     if cost.is_exchanged and remat != "full":  # the exchange always repeats the first two of an expert's three matrices
         recomputation += experts * 2 / 3
 
-    gathers = 1 if remat == "none" else 2
-    weights = gathers * network.delays(cost.gathers) + network.delays(cost.scatters)
+    weights = network.delays(cost.gathers)
+    if remat != "none":  # the backward pass gathers them again
+        weights += network.delays(cost.gathers)
+    weights += network.delays(cost.scatters)
     weight_seconds = sum(delay.seconds for delay in weights)
     exposed = 1 - OVERLAPPED * min(1, (compute + recomputation) / weight_seconds) if weight_seconds else 0
 

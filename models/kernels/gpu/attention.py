@@ -136,6 +136,7 @@ def _visit_blocks(step: Callable[[bool, Array, Carry], Carry], carry: Carry, vis
     carry = lax.fori_loop(unmasked_start, unmasked_start + unmasked, partial(step, False), carry)
 
     def masked_step(other: Array, carry: Carry) -> Carry:
+        """Counts through the masked blocks, and jumps over the unmasked run between them."""
         return step(True, jnp.where(other < unmasked_start, other, other + unmasked), carry)
 
     return lax.fori_loop(start, start + length - unmasked, masked_step, carry)

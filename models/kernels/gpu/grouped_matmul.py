@@ -47,7 +47,8 @@ def _list_tiles(group_sizes: Array, rows: int, tile: int) -> _Tiles:
     tile_ends = jnp.cumsum(tiles)
     every_tile = jnp.arange(rows // tile + len(group_sizes))
     groups = jnp.searchsorted(tile_ends[:-1], every_tile, side="right", method="compare_all")
-    starts = (row_ends - group_sizes)[groups] + (every_tile - (tile_ends - tiles)[groups]) * tile
+    first_rows, first_tiles = row_ends - group_sizes, tile_ends - tiles  # of each group
+    starts = first_rows[groups] + (every_tile - first_tiles[groups]) * tile
     return _Tiles(groups, starts, row_ends[groups])
 
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import logging
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,8 +43,10 @@ def test_a_runs_whole_life_from_a_thread_inside_an_event_loop(read_metrics, capf
 
 @pytest.mark.parametrize("error", [StopTraining, KeyError])
 def test_a_callback_that_raises_ends_the_run_with_every_step_saved(error, read_metrics):
+    calls = []
+
     def stop(metrics):
-        logging.getLogger("the user's own").warning("heard")
+        calls.append(metrics)
         raise error
 
     settings = JOB | {"run.dir": "run", "train.steps": 100}
@@ -54,6 +56,12 @@ def test_a_callback_that_raises_ends_the_run_with_every_step_saved(error, read_m
         with pytest.raises(error):
             train(settings, on_step=stop, **ALONE)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["2"] and len(read_metrics("run")) == 2
+    assert len(calls) == 1
+
+
+def test_a_signal_during_the_last_step_of_a_call_is_not_lost():
+    result = train(JOB, stop_at=1, on_step=lambda _: signal.raise_signal(signal.SIGTERM), **ALONE)
+    assert (result.step, result.stop_signal) == (1, signal.SIGTERM)
 
 
 def test_a_diverged_run_raises_with_the_checkpoint_to_go_back_to(caplog):
@@ -73,7 +81,7 @@ def test_a_diverged_run_raises_with_the_checkpoint_to_go_back_to(caplog):
         (lambda: train(stop_at=0), "stop_at must be"),
         (lambda: train(cluster=Cluster(hosts=2)), "Only the command starts local hosts"),
         (lambda: train(devices=64), "jax_num_cpu_devices"),
-        (lambda: generate("model", "a", max_tokens=0), "max_tokens must be"),
+        (lambda: generate("model", "a", max_tokens=None), "max_tokens must be"),
         (lambda: generate("model", "a", top_p=0), "Top-p must be"),
         (lambda: export("run", "model", dtype="int8"), "Choose from: float32"),
     ],
