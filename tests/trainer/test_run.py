@@ -293,7 +293,7 @@ def test_checkpoints_hold_all_state_and_refuse_a_missing_or_extra_weight():
 def test_weights_are_read_onto_any_mesh_while_a_job_holds_the_folder():
     train(stop_at=1)
     stored = json.loads(Path("run/run.json").read_text())
-    del stored["identity"]["model"]["tie_embeddings"]  # as if the key were newer than the run
+    del stored["identity"]["model.tie_embeddings"]  # as if the key were newer than the run
     Path("run/run.json").write_text(json.dumps(stored))
     wanted = by_name(trainer_for("llama", devices=4).stored_shapes)
     wanted = {name: like for name, like in wanted.items() if name.startswith("params.")}

@@ -164,6 +164,7 @@ def test_devices_that_cannot_start_are_a_failed_compile_and_get_trains_share_of_
         raise RuntimeError(f"No plugin for {os.environ['XLA_CLIENT_MEM_FRACTION']} of a GPU\nand a long trace")
 
     monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(devices.jax_internals, "devices_have_started", lambda: False)
     monkeypatch.setattr(devices.jax, "devices", refuse)
     report = compile_check._compile(resolve_config([], []), Topology("h100", 1), attached=True)
     assert (report.ok, report.error) == (False, "No plugin for 0.9 of a GPU")

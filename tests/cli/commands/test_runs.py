@@ -16,7 +16,7 @@ from fake_bucket import fake_bucket
 from helpers import SUPPORT, arguments, plan_for
 
 from llmtrain.trainer.store.history import read_history
-from llmtrain.trainer.store.record import Change, write_record
+from llmtrain.trainer.store.record import SettingsChange, write_record
 from llmtrain.trainer.store.run_folder import RunFolder
 from llmtrain.trainer.store.run_reference import find_run
 
@@ -81,7 +81,7 @@ def test_the_names_of_checkpoints_can_be_pasted(path):
 
 def test_one_run_shows_its_past_and_what_was_set_aside():
     saved = (40, 50, 100, "120.diverged-20260101-120000", "90.damaged-20260101-110000", "110.orbax-checkpoint-tmp")
-    past = {"parent": "/gone/base@30", "changes": (Change(50, ["train.steps: was 100, now 200"]),)}
+    past = {"parent": "/gone/base@30", "changes": (SettingsChange(50, ["train.steps: was 100, now 200"]),)}
     make_run("run", "checkpoint.keep_every=50", steps=range(31, 101), saved=saved, **past)
     noon = ["2026-01-01", "12:00"]
     for file in Path("run").rglob("weights"):
