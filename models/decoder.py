@@ -26,7 +26,8 @@ from llmtrain.presets.schema import ModelConfig
 EMBEDDING_AXES = ("vocab", "embed_vocab")
 OUTPUT_AXES = ("embed_vocab", "vocab")
 
-# For each kind of layer that has experts, by its name. The arrays' first dimension is layers, or slots.
+# For each kind of layer that has experts, by its name. The arrays' first dimension is layers. In a
+# pipeline it is the places that the stages have for layers, of which some may be empty.
 Routers = dict[str, RouterStats]
 
 
@@ -42,14 +43,14 @@ class Decoder(nnx.Module):
         assert config.vocab_size, "the plan takes the vocabulary from the tokenizer"
         self.config, vocabulary, width = config, config.vocab_size, config.width
         params = ParamFactory(config.init_std)
-        self.embedding = params.normal(Weight((vocabulary, width), EMBEDDING_AXES, Role.EMBEDDING, LOGITS))
+        self.embedding = params.normal(Weight((vocabulary, width), EMBEDDING_AXES, Role.EMBEDDING, activation=LOGITS))
         for stack in stacks_of(config):
             layers_axis = "layers" if stack == pipelined_stack(config) else None
             for kind in stack.pattern:
                 assert not hasattr(self, kind.name), "each kind of layer needs a name of its own"
                 setattr(self, kind.name, Layer(ParamFactory(config.init_std, kind, layers_axis), config, kind))
         self.final_norm = RMSNorm(params, width, config.norm_eps)
-        output = Weight((width, vocabulary), OUTPUT_AXES, Role.OUTPUT, LOGITS)
+        output = Weight((width, vocabulary), OUTPUT_AXES, Role.OUTPUT, activation=LOGITS)
         self.output = None if config.tie_embeddings else params.normal(output)
 
     def layers(self, kind: LayerKind) -> Layer:

@@ -4,11 +4,12 @@ The decoder, the pipeline, generation, the count of FLOPs and the planner all re
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 from llmtrain.presets.schema import MlaConfig, ModelConfig, MoeConfig, RopeConfig
 
-Indices = TypeVar("Indices")  # an array of indices into a row
+if TYPE_CHECKING:
+    from jax import Array
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class AttentionKind:
     qk_norm: bool
     mla: MlaConfig | None
 
-    def first_visible_key(self, query: Indices, document_start: Indices) -> Indices:
+    def first_visible_key(self, query: "Array", document_start: "Array") -> "Array":
         """A query sees the keys from this one up to its own. Every kernel and the cache take their mask from here.
 
-        Returning `document_start` itself tells the kernels that queries see whole documents.
+        All are indices into a row. Returning `document_start` itself tells kernels that queries see whole documents.
         """
         return document_start
 

@@ -78,7 +78,7 @@ AxisName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 Axes = Annotated[tuple[AxisName, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
 
 SYNTHETIC = "synthetic"
-COUNT_EVERYTHING = 2**62  # as data.count_limit
+COUNT_EVERYTHING = 2**62  # a data.count_limit so high that every source is counted and none is estimated
 
 
 def _require(condition: bool, message: str) -> None:
@@ -177,6 +177,7 @@ class ModelConfig(Section):
 
     @property
     def head_size(self) -> int:
+        """`head_dim`, or its default. With `mla`, it is only the part of a key that RoPE leaves alone."""
         return self.head_dim or self.width // self.heads
 
     @property
@@ -335,6 +336,7 @@ class Config(Section):
     custom_mesh_and_rule: Annotated[Text | None, Change.EACH_LAUNCH, Tag.MAY_DIFFER_BY_HOST] = None
     mesh_axes: Annotated[Axes, Field(min_length=1, max_length=24), Change.EACH_LAUNCH] = ()
     logical_axis_rules: Annotated[tuple[tuple[Text, Axes], ...], Change.EACH_LAUNCH] = ()
+    # A spec of one dimension: the mesh axes that split the batch's rows.
     data_sharding: Annotated[tuple[Axes], Change.EACH_LAUNCH] = ((),)
     context_sharding: Annotated[Text | None, Change.EACH_LAUNCH] = None
     parallelism: Annotated[dict[str, Integer], Change.EACH_LAUNCH] = Field(default_factory=dict)

@@ -53,7 +53,7 @@ def _loop(run: Run, train_step: TrainStep, first_batch: Batch, last_step: int, o
         if unreported:  # metrics are read one step late, so that the devices always have work queued
             _call_back(run, on_step, _report(run, unreported, validate=False))
         unreported = step
-        run.checkpoints.check()
+        run.checkpoints.raise_if_failed()
         run.folder.check_held()
         batch = run.feed.next_batch() if run.step < last_step else None
 
@@ -65,13 +65,14 @@ def _loop(run: Run, train_step: TrainStep, first_batch: Batch, last_step: int, o
                 run.save(step.positions)
             _call_back(run, on_step, metrics)
 
+    # On a batch that gave a usual loss, so that a bad loss is the weights' fault.
     _judge_last_state(run, train_step, run.usual_batch or step.batch)
     run.checkpoints.wait()  # an error that is raised next would cut the other hosts' writes short
     run.feed.finish()
 
 
 def _take_step(run: Run, train_step: TrainStep, batch: Batch) -> _Step:
-    run.hosts.progress += 1
+    run.hosts.progress += 1  # the hosts compare these counts to find one that is behind
     run.step += 1
     with jax.profiler.StepTraceAnnotation("step", step_num=run.step):
         run.state, metrics = train_step(run.state, batch)
@@ -86,6 +87,7 @@ def _report(run: Run, step: _Step, validate: bool) -> Metrics:
     if run.log:
         run.log.write(metrics)
     run.divergence.add(metrics)
+    # A sound step outside a loss spike vouches for the checkpoints before it, so that older ones may be deleted.
     if run.divergence.is_usual(metrics):
         run.checkpoints.accept()
         run.usual_batch = step.batch

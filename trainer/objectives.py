@@ -44,7 +44,8 @@ def next_token(model: Model, batch: Batch, z_loss: float = 0.0) -> Sums:
     compute, tokens = model.compute, batch.scored.sum()
     kernel = partial(cross_entropy_sum, chunk=compute.kernels.loss_chunk, platform=compute.platform, z_loss=z_loss)
     sums = model.head(kernel, hidden, batch.targets, batch.scored)
-    # The kernel's total has the gradient of both terms, so the z-loss is taken out of it as a constant.
+    # The kernel's total carries the gradient of both terms. Subtracting the z-loss as a constant leaves that gradient
+    # whole, and the logged loss pure cross-entropy. The penalty adds only the value back.
     z_term = lax.stop_gradient(sums.z_loss)
     penalties = {"z_loss": Mean(z_term, tokens)} if z_loss else {}
     return Sums(sums.total - z_term, tokens, routers, penalties=penalties)

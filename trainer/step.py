@@ -123,7 +123,8 @@ class Trainer:
 
     def trace_step(self) -> jax.stages.Traced:
         """The function from (state, batch) to (state, metrics). It is traced from shapes, so nothing is allocated."""
-        shape, empty_batch = (self.config.train.rows, self.config.train.seq_len), pack([], 0)
+        shape = self.config.train.rows, self.config.train.seq_len
+        empty_batch = pack([], 0)  # only for its fields' dtypes
         batch = Batch(*(jax.ShapeDtypeStruct(shape, x.dtype, sharding=self.batch_sharding) for x in empty_batch))
         step = jax.jit(self._step, out_shardings=(_shardings(self.state_shapes), None), donate_argnums=0)
         return step.trace(self.state_shapes, batch)
@@ -146,7 +147,8 @@ class Trainer:
         optimizer = self._optimizer(rate)
         updates, _ = optimizer.update(grads, state.optimizer, state.params)
         params = unless_skipped(optax.apply_updates(state.params, updates), state.params)
-        # The moments are updated apart, once the weights have used them, so that they can be overwritten in place.
+        # `update` runs twice: above for the weights, and here for the moments. On a CPU the barrier puts the two in
+        # order, so that XLA overwrites the moments in place.
         params, old_moments = fusion_barrier((params, state.optimizer))
         _, moments = optimizer.update(grads, old_moments, state.params)
         router = unless_skipped(self._rebalanced(state.router, sums.routers), state.router)

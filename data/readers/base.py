@@ -39,7 +39,7 @@ class Extent(NamedTuple):
     stop: int
     size: int  # roughly its bytes, decompressed
     rows: int | None = None  # if the file's metadata states it
-    tokens: int | None = None  # if the metadata states it: the number of ids, less one for each row that has any
+    tokens: int | None = None  # if the metadata states it: the targets, of which a row of n ids has n - 1
 
 
 class ReadOptions(NamedTuple):
@@ -100,6 +100,7 @@ class Reader(ABC):
     def _reading(self, place: Callable[[], str], *damage: type[Exception]) -> Iterator[None]:
         """Reports a BadRow, an OSError or one of the `damage` errors as a fault of the file at `place()`.
 
+        `place()` completes "<file>, <place> cannot be read", as "row 7" and "as Parquet," do.
         A ReadFailure passes through, because it is the store's fault and not the file's.
         """
         faults: tuple[type[Exception], ...] = (BadRow, OSError, *damage)

@@ -24,6 +24,7 @@ class JsonlReader(LineReader):
     format = "jsonl"
 
     def columns(self) -> list[str]:
+        # Only the first row is needed, so `expected_stop` asks the store to read nothing ahead.
         for _, line in self._lines(Extent(0, self.file.size, self.file.size), expected_stop=0):
             try:
                 outline, _ = _without_long_strings(line)

@@ -21,6 +21,7 @@ def attention(q: Array, k: Array, v: Array, document_ids: Array, scale: float) -
     side = math.gcd(padded, 512)
     blocks = splash.BlockSizes(side, side, side, side, side, side, side, side)
     mask = splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads)
+    # "product" is the name under which remat keeps a result.
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, residual_checkpoint_name="product")
     scaled = (q.astype(jnp.float32) * scale).astype(q.dtype)
     by_head = (pad_to(x, (1, LANES, 1, 1)).swapaxes(1, 2) for x in (scaled, k, v))

@@ -59,7 +59,8 @@ class Compute:
         wanted_anywhere = [axis for axes in wanted for axis in axes]
         spec_on_entry, gathered = [], []
         for stored_axes, wanted_axes in zip(self.layout.spec(logical), wanted, strict=True):
-            # Axes that follow the wanted ones, and that no dimension wants, are gathered by hand. That is FSDP.
+            # If a dimension is stored over the wanted axes and then spare ones, the spare ones are gathered by hand.
+            # That is FSDP: stored ("tensor", "fsdp") and wanted ("tensor",) gathers "fsdp".
             # Any other change of layout is left to XLA's partitioner.
             spare_axes = without(stored_axes, wanted_anywhere)
             by_hand = stored_axes == wanted_axes + spare_axes
@@ -84,9 +85,11 @@ class Compute:
         values = tuple(operand.value for operand in operands)
 
         def run(*shards: Tree) -> Tree:
-            shards = jax.tree.map(lambda shard, whole: shard.astype(whole.dtype), shards, values)  # undoes `_widen`
+            # This undoes `_float32_on_cpu`.
+            shards = jax.tree.map(lambda shard, whole: shard.astype(whole.dtype), shards, values)
             return function(*(operand.prepare(shard) for operand, shard in zip(operands, shards, strict=True)))
 
+        # By default, every axis that an enclosing `on_shards` has not split already.
         axes = axes or without(self.mesh.axis_names, self.mesh.manual_axes)
         if self.layout.get_mesh_axes_size(axes) == 1:
             return run(*values)
@@ -95,14 +98,15 @@ class Compute:
         mapped = jax.shard_map(
             run, mesh=self.mesh, axis_names=set(axes), in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
-        return mapped(*jax.tree.map(self._widen, values))  # the backward pass all-reduces the inputs' gradients
+        # The backward pass all-reduces the inputs' gradients, which a CPU must do in float32.
+        return mapped(*jax.tree.map(self._float32_on_cpu, values))
 
     def sum_over(self, result: Array, axes: MeshAxes) -> Array:
         """Inside `on_shards`, sums the devices' partial results."""
-        return sum_result(self._widen(result), axes).astype(result.dtype) if axes else result
+        return sum_result(self._float32_on_cpu(result), axes).astype(result.dtype) if axes else result
 
     def cast(self, x: Array) -> Array:
         return cpu.cast(x, jnp.dtype(self.dtype), self.platform)
 
-    def _widen(self, x: Array) -> Array:
+    def _float32_on_cpu(self, x: Array) -> Array:
         return cpu.widen_for_all_reduce(x, self.platform)

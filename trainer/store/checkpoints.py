@@ -232,7 +232,7 @@ class Checkpoints:
         steps = self.hosts.from_first(self.folder.saved_steps() if self.hosts.is_first else None)
         return max(steps, default=None)
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises if the work in the background has failed."""
         self._background.wait(0)
 

@@ -68,7 +68,8 @@ def cross_entropy_sum(
     count = ceil_div(tokens, chunk)
 
     def in_chunks(x: Array) -> Array:
-        return pad_to(x.reshape(tokens, -1), (count, 1)).reshape(count, ceil_div(tokens, count), -1)
+        padded = pad_to(x.reshape(tokens, -1), (count, 1))  # the tokens, to a multiple of `count`
+        return padded.reshape(count, ceil_div(tokens, count), -1)
 
     chunks = _Chunk(in_chunks(hidden), in_chunks(targets), in_chunks(scored))
     return _sum_over_chunks(_Options(z_loss, vocab_axes, platform), output, chunks)
@@ -99,6 +100,7 @@ def _chunk_loss(options: _Options, output: Array, chunk: _Chunk) -> _ChunkLoss:
         softmax_factor = 1 + 2 * options.z_loss * log_z
         divisor = row_sum / jnp.where(softmax_factor == 0, SMALLEST_FACTOR, softmax_factor)
     at_target = (exp(target_logit) - divisor).astype(hidden.dtype)
+    # A row that this device does not count gets a column past the end, which mode="drop" skips.
     rows, columns = jnp.arange(len(targets))[:, None], jnp.where(counted, targets, vocabulary)
     d_logits = exps.at[rows, columns].set(at_target, mode="drop", unique_indices=True)
     return _ChunkLoss(sums, d_logits, row_factor=scored / divisor)

@@ -264,7 +264,7 @@ def test_training_waits_for_neither_the_check_nor_the_pruning(folder, monkeypatc
         for step in (2, 3):
             writer.save(step, state_at(step), {})
             writer.accept()
-            writer.check()
+            writer.raise_if_failed()
         trained_on.set()
     assert waits == [True, True] and folder.saved_steps() == [3]
 
